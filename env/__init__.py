@@ -1,0 +1,1 @@
+"""What runs inside, or sets up, an installed environment."""

@@ -1,0 +1,1 @@
+"""One module for each command. They parse and print; the work is done elsewhere."""

@@ -1,0 +1,1 @@
+"""The releases, their schema, and the record of what a generation holds."""
