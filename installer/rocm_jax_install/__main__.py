@@ -1,0 +1,3 @@
+from rocm_jax_install.cli import main
+
+main()

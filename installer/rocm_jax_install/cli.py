@@ -1,0 +1,111 @@
+"""The entry point: finds the command, and turns errors into messages and exit codes."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from rocm_jax_install import __version__, commands, console, process
+from rocm_jax_install.errors import BadInput, Interrupted, Problem, did_you_mean, from_os_error
+from rocm_jax_install.stage_names import STAGE_WORDS
+
+PROGRAM = "rocm-jax-install"
+
+
+def _command_names() -> list[str]:
+    """Each public module under commands/ is a command, loaded only when it is called."""
+    files = os.listdir(commands.__path__[0])
+    return sorted(name[:-3] for name in files if name.endswith(".py") and not name.startswith("_"))
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _command_names()
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _command_names():
+            return None
+        command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+        return command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0].startswith("-") and args[0] not in ("-h", "--help", "--version"):
+            if "--list" in args or "--dry-run" in args:
+                args = ["all", *args]
+            elif not ctx.resilient_parsing:
+                raise BadInput(
+                    f"The first word must be `all`, a stage or a command, not {args[0]}",
+                    hint=f"Options come after it: {PROGRAM} all --prefix DIR",
+                )
+        return super().parse_args(ctx, args)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        word = args[0]
+        if command := self.get_command(ctx, word):
+            return word, command, args[1:]
+        if word in STAGE_WORDS:
+            return word, self.get_command(ctx, "all"), args[1:]
+        if ctx.resilient_parsing:
+            return None, None, args[1:]
+        known = sorted({*_command_names(), *STAGE_WORDS})
+        raise BadInput(f"Unknown stage or command `{word}`", hint=did_you_mean(word, known))
+
+    def shell_complete(
+        self, ctx: click.Context, incomplete: str
+    ) -> "list[click.shell_completion.CompletionItem]":
+        from click.shell_completion import CompletionItem
+
+        words = sorted({*_command_names(), *STAGE_WORDS})
+        return [CompletionItem(word) for word in words if word.startswith(incomplete)]
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(__version__)
+def cli() -> None:
+    """Install AMD's JAX/MaxText training stack without containers or root, prove it, and train on it.
+
+    \b
+      rocm-jax-install all --prefix ~/jax-stack         on an Instinct host
+      rocm-jax-install all --prefix ~/jax-stack --cpu   anywhere else
+
+    Stage names work in place of `all`; --list shows them.
+    """
+
+
+def _report(problem: Problem) -> int:
+    console.say(f"error: {problem.summary}")
+    for detail in problem.details:
+        console.say(f"  {detail}")
+    if problem.hint:
+        console.say(f"hint: {problem.hint}")
+    return problem.exit_code
+
+
+def _run() -> int:
+    try:
+        process.raise_on_signals()
+        result = cli.main(prog_name=PROGRAM, standalone_mode=False)
+        return result if isinstance(result, int) else 0
+    except Problem as problem:
+        return _report(problem)
+    except click.exceptions.NoArgsIsHelpError as error:
+        console.say(error.format_message())
+        return BadInput.exit_code
+    except click.ClickException as error:
+        return _report(BadInput(error.format_message(), hint="--help lists the options."))
+    except OSError as error:
+        return _report(from_os_error(error))
+    except Interrupted as stop:
+        console.say(f"Stopped by {signal.Signals(stop.signal_number).name}.")
+        return 128 + stop.signal_number
+
+
+def main() -> NoReturn:
+    sys.exit(_run())
