@@ -1,4 +1,4 @@
-"""One module for each command, holding a click `command`. They parse and print; the work is done elsewhere.
+"""One module for each command, holding a click `command`. They parse and print; others do the work.
 
-Modules whose names start with an underscore are shared parts. A command that returns an int sets the exit code.
+A command that returns an int sets the exit code. Modules whose names start with `_` are shared parts.
 """
