@@ -1,0 +1,1 @@
+"""The verification probe: a program for the installed environment's Python, which imports nothing of ours."""

@@ -1,0 +1,66 @@
+"""Checks that need no device: the modules import, and jaxlib accepts XLA_FLAGS."""
+
+import re
+from functools import partial
+
+from .child import Exit, run_python
+from .report import GPU_TAKEN, Outcome, Report
+from .spec import Spec
+
+# TransformerEngine asks HIP about device 0 while it is imported, and a module may ask JAX for its devices.
+NO_GPU = re.compile(
+    r"no (ROCm|CUDA)-capable device|hipErrorNoDevice|HIP_ERROR_NoDevice|hipErrorInvalidDevice\b"
+    r"|no (visible |supported |HIP |AMD )*(GPU|device)s? (devices|are available|available|found)"
+    r"|invalid (HIP |CUDA )?device (ID|ordinal)|Unable to initialize backend|Unknown backend:? '?(gpu|rocm)"
+    r"|ROCk module is NOT loaded|/dev/kfd|HSA_STATUS_ERROR_OUT_OF_RESOURCES|driver version is insufficient",
+    re.IGNORECASE,
+)
+
+
+def check_imports(spec: Spec, report: Report) -> list[str]:
+    """Import each module in a process of its own, so that none hides or causes another's fault.
+
+    Returns the modules that imported.
+    """
+    imported = [
+        module
+        for module in spec.imports
+        if report.check(f"import {module}", partial(check_import, spec, module)).status == "passed"
+    ]
+    if {"jax", "tensorflow"} <= set(imported):
+        report.check("tensorflow after jax", partial(check_tensorflow_after_jax, spec))
+    return imported
+
+
+def import_in_worker(spec: Spec, *modules: str) -> Exit:
+    variables = {} if spec.compute else {"JAX_PLATFORMS": "cpu"}
+    return run_python("-c", f"import os, {', '.join(modules)}; os._exit(0)", variables=variables)
+
+
+def check_import(spec: Spec, module: str) -> Outcome:
+    worker = import_in_worker(spec, module)
+    if worker.code == 0:
+        return Outcome("passed", f"{module} imports")
+    no_gpu = not spec.compute and NO_GPU.search(worker.cause)
+    if not worker.loader_error and (no_gpu or (spec.on_gpu and GPU_TAKEN.search(worker.cause))):
+        return Outcome("warning", f"{module} needs a usable GPU to import: {worker.cause}")
+    return Outcome("failed", worker.cause)
+
+
+def check_tensorflow_after_jax(spec: Spec) -> Outcome:
+    """Import in the order of MaxText's data workers, where TensorFlow's LLVM can clash with ROCm's."""
+    worker = import_in_worker(spec, "jax", "tensorflow")
+    if worker.code == 0:
+        return Outcome("passed", "tensorflow imports after jax in a spawned worker")
+    return Outcome(
+        "failed" if spec.tensorflow_from_source else "warning",
+        f"a data worker that imports tensorflow after jax dies: {worker.cause}",
+    )
+
+
+def check_xla_flags() -> Outcome:
+    """Starting any backend parses the flags of all, and an unknown flag aborts."""
+    worker = run_python("-c", "import jax; jax.devices()", variables={"JAX_PLATFORMS": "cpu"})
+    if worker.code == 0:
+        return Outcome("passed", "jaxlib accepts XLA_FLAGS")
+    return Outcome("failed", worker.cause)

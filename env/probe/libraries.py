@@ -1,0 +1,89 @@
+"""Which ROCm libraries this process has really loaded."""
+
+import ctypes
+import filecmp
+import os
+import re
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from .report import Outcome, Report
+from .spec import Spec
+
+HIP = "libamdhip64"
+RCCL = "librccl"
+ROCM_LIBRARY = re.compile(r"lib(amdhip|amd_|hsa|hip|rccl|roc(?!ksdb)|MIOpen|LLVM)")
+
+
+def check_libraries(spec: Spec, report: Report, when: str = "") -> None:
+    if spec.rocm_roots:
+        report.check(f"hip runtime{when}", partial(check_hip, spec))
+    if spec.rocm_roots or spec.rccl:
+        report.check(f"rccl{when}", partial(check_rccl, spec))
+    if spec.rocm_roots:
+        report.check(f"rocm libraries{when}", partial(check_others, spec))
+
+
+def mapped_libraries() -> dict[str, list[Path]]:
+    """The real paths of the mapped ROCm libraries, by name without the version."""
+    rows = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines()]
+    files = {os.fsdecode(row[5]).removesuffix(" (deleted)") for row in rows if len(row) == 6}
+    libraries = defaultdict(list)
+    for path in map(Path, sorted(files)):
+        if ".so" in path.name and ROCM_LIBRARY.match(path.name):
+            libraries[path.name.partition(".so")[0]].append(path.resolve())
+    return dict(libraries)
+
+
+def is_foreign(spec: Spec, path: Path) -> bool:
+    return bool(spec.rocm_roots) and not any(path.is_relative_to(root) for root in spec.rocm_roots)
+
+
+def check_origin(spec: Spec, title: str, paths: list[Path]) -> Outcome:
+    if foreign := [path for path in paths if is_foreign(spec, path)]:
+        return Outcome(
+            "failed",
+            f"{title} was loaded from {foreign[0]}, outside {' and '.join(map(str, spec.rocm_roots))}; "
+            "look for another ROCm in LD_LIBRARY_PATH and LD_PRELOAD",
+        )
+    return Outcome("passed", f"{title} is {paths[0]}")
+
+
+def check_hip(spec: Spec) -> Outcome:
+    if paths := mapped_libraries().get(HIP):
+        return check_origin(spec, "the HIP runtime", paths)
+    return Outcome("skipped", "nothing has loaded the HIP runtime")
+
+
+def check_rccl(spec: Spec) -> Outcome:
+    if RCCL not in mapped_libraries():
+        with suppress(OSError):
+            ctypes.CDLL(f"{RCCL}.so.1")
+    paths = mapped_libraries().get(RCCL)
+    if not paths:
+        return Outcome("skipped", f"nothing has loaded RCCL, and {RCCL}.so.1 does not load by name")
+    origin = check_origin(spec, "RCCL", paths)
+    if spec.rccl is None or origin.status == "failed":
+        return origin
+    for path in paths:
+        if not (path.samefile(spec.rccl) or filecmp.cmp(path, spec.rccl, shallow=False)):
+            return Outcome("failed", f"RCCL was loaded from {path}, which is not the rebuilt {spec.rccl}")
+    return Outcome("passed", f"RCCL is the rebuilt one, {paths[0]}")
+
+
+def check_others(spec: Spec) -> Outcome:
+    """Only warns: a site may add a network plugin on purpose, and a wheel may bundle a library."""
+    libraries = mapped_libraries()
+    findings = []
+    for name, paths in libraries.items():
+        if len(paths) > 1:
+            findings.append(f"{name} is mapped from {len(paths)} files: {' and '.join(map(str, paths))}")
+        elif name not in (HIP, RCCL) and is_foreign(spec, paths[0]):
+            findings.append(f"{paths[0]} is from outside this ROCm")
+    if findings:
+        return Outcome("warning", "; ".join(findings))
+    return Outcome(
+        "passed", "no other ROCm library is from elsewhere or mapped twice", {"libraries": len(libraries)}
+    )

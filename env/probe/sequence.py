@@ -1,0 +1,77 @@
+"""The order of the checks."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from .imports import check_imports, check_xla_flags
+from .libraries import check_libraries
+from .report import GpusUnavailable, Outcome, Report
+from .spec import Spec, read_spec
+
+# These bring TensorFlow, whose clash with ROCm has a check of its own and must not end the probe.
+KEPT_OUT_OF_PROCESS = ("tensorflow", "maxtext")
+
+
+def main(arguments: list[str]) -> None:
+    match arguments:
+        case ["--rank", spec_path, result] if (spec := read_spec(Path(spec_path))).distributed:
+            from .distributed import run_rank
+
+            run_rank(spec, spec.distributed, Path(result))
+        case [spec_path, results]:
+            probe(read_spec(Path(spec_path)), Path(results))
+        case _:
+            sys.exit("usage: python FOLDER SPEC.json RESULTS.jsonl")
+
+
+def probe(spec: Spec, results: Path) -> None:
+    # The node may be shared, and a kernel from a cache would not show that the compiler works.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_ENABLE_COMPILATION_CACHE="false")
+    # Without these, JAX and MaxText look for a cloud's metadata server.
+    os.environ["DECOUPLE_GCLOUD"] = "TRUE"
+    os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS") or spec.jax_platforms
+    with results.open("w", encoding="utf-8") as file:
+        report = Report(file)
+        run_checks(spec, report)
+        report.finish()
+
+
+def run_checks(spec: Spec, report: Report) -> None:
+    imported = check_imports(spec, report)
+    jax_starts = "jax" in imported or "jax" not in spec.imports
+    if jax_starts and os.environ.get("XLA_FLAGS") and importlib.util.find_spec("jax"):
+        jax_starts = report.check("xla flags", check_xla_flags).status == "passed"
+
+    if not spec.compute:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    if jax_starts and (spec.rocm_roots or spec.rccl):
+        load_together(imported, report)
+    check_libraries(spec, report)
+
+    if not spec.compute:
+        report.skip("compute", "no kernel ran: there is no usable GPU here, or jax is not installed")
+    elif not jax_starts:
+        report.skip("compute", "no kernel ran: jax does not start")
+    else:
+        # Imported here because it needs jax and numpy.
+        from .compute import check_compute
+
+        try:
+            check_compute(spec, report)
+        except GpusUnavailable as error:
+            report.skip("compute", f"the GPUs are busy or not ours to open: {error}")
+
+
+def load_together(modules: list[str], report: Report) -> None:
+    """Load the stack's libraries into this process, as a training job has them."""
+
+    def load() -> Outcome:
+        wanted = [module for module in modules if not module.startswith(KEPT_OUT_OF_PROCESS)]
+        for module in wanted:
+            importlib.import_module(module)
+        return Outcome("passed", f"{len(wanted)} modules import into one process")
+
+    report.check("imports together", load)
