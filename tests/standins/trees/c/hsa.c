@@ -1,0 +1,1 @@
+int hsa_init(void) { return 0; }

@@ -1,0 +1,1 @@
+int standin_numa(void) { return 0; }

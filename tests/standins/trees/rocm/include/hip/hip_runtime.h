@@ -1,0 +1,1 @@
+int hipInit(unsigned flags);

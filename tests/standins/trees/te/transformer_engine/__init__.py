@@ -1,0 +1,3 @@
+from . import common  # noqa: F401
+
+__version__ = "@VERSION@"

@@ -1,0 +1,1 @@
+const char *ucp_get_version_string(void);
