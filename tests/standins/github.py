@@ -52,10 +52,11 @@ def maxtext_files(release):
     floors |= {"setuptools": "82.0.1", "wheel": "0.46.3", "packaging": "26.1"}
     jetstream, mlperf = f"google-jetstream @ {JETSTREAM}\n", f"mlperf-logging @ {MLPERF_LOGGING}\n"
     if release.tensorflow_is_optional:
+        pins = "tensorflow==2.20.0\ntensorflow-datasets\ntensorflow-text==2.20.1\nseqio\n"
         extras = {
             "pre_train_github_deps.txt": mlperf,
             "jetstream_github_deps.txt": jetstream,
-            "tf_requirements.txt": "tensorflow==2.20.0\ntensorflow-datasets\ntensorflow-text==2.20.1\nseqio\n",
+            "tf_requirements.txt": pins,
         }
     else:
         extras = {"pre_train_github_deps.txt": jetstream + mlperf}
