@@ -1,0 +1,143 @@
+"""Finds everything that would stop an install on this host, all at once and before any download."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from packaging.version import Version
+
+from rocm_jax_install import console, files, process
+from rocm_jax_install.errors import UnfitHost
+from rocm_jax_install.host import resources, system
+from rocm_jax_install.host.interpreter import Interpreter
+from rocm_jax_install.manifests.schema import Host
+from rocm_jax_install.text import format_size
+
+GB = 10**9
+NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "cifs", "ceph", "wekafs")
+# Less than this cannot hold any release's Python packages.
+_LEAST_DISK = 2 * GB
+_LEAST_MEMORY = 2 * GB
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Literal["error", "warning"]
+    message: str
+    fix: str | None = None
+    # The tool, header or library that a distribution package would bring.
+    missing: str | None = None
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What one stage asks of the host. The sizes are estimates, so falling short of them only warns."""
+
+    tools: tuple[str, ...] = ()
+    headers: tuple[Literal["Python.h", "C++ headers"], ...] = ()
+    # Libraries that are loaded only once a GPU is used, perhaps on another node.
+    libraries: tuple[str, ...] = ()
+    disk_gb: int = 0
+    scratch_gb: int = 0
+    memory_gb: int = 0
+
+
+def check_platform(wanted: Host, python: Interpreter) -> Iterator[Finding]:
+    if python.machine != wanted.machine:
+        yield Finding("error", f"This release is for {wanted.machine} processors, not {python.machine}")
+    if Version(python.glibc) < Version(wanted.glibc):
+        found = "a C library that is not glibc" if python.glibc == "0" else f"glibc {python.glibc}"
+        yield Finding(
+            "error", f"This host has {found}; {wanted.glibc} is needed", "Use a newer distribution."
+        )
+    if python.glibcxx is None:
+        yield Finding("error", "libstdc++.so.6 cannot be loaded", missing="libstdc++.so.6")
+    elif Version(python.glibcxx) < Version(wanted.glibcxx):
+        yield Finding(
+            "error",
+            f"Python loads a libstdc++ with GLIBCXX_{python.glibcxx}; {wanted.glibcxx} is needed",
+            "Put a newer libstdc++.so.6 on LD_LIBRARY_PATH.",
+        )
+
+
+def _by_item(needs: Mapping[str, Needs], kind: str) -> dict[str, str]:
+    """Each needed item, with the stages that need it."""
+    items = sorted({item for each in needs.values() for item in getattr(each, kind)})
+    return {item: ", ".join(s for s, each in needs.items() if item in getattr(each, kind)) for item in items}
+
+
+def _has_cxx_headers(compiler: str, env: Mapping[str, str]) -> bool:
+    command = [compiler, "-std=c++17", "-E", "-o", os.devnull, "-include", "cstdlib", "-x", "c++", os.devnull]
+    return process.run(command, env=env, timeout=60, check=False).returncode == 0
+
+
+def _can_load(library: str) -> bool:
+    import ctypes
+
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True
+
+
+def check_tools(needs: Mapping[str, Needs], python: Interpreter, env: Mapping[str, str]) -> Iterator[Finding]:
+    for tool, stages in _by_item(needs, "tools").items():
+        if not shutil.which(tool, path=env.get("PATH")):
+            yield Finding("error", f"{tool} is not on PATH (needed by {stages})", missing=tool)
+    for header, stages in _by_item(needs, "headers").items():
+        if header == "Python.h":
+            present = python.has_headers
+        else:
+            compiler = shutil.which("g++", path=env.get("PATH"))
+            present = compiler is None or _has_cxx_headers(compiler, env)
+        if not present:
+            yield Finding("error", f"{header} cannot be found (needed by {stages})", missing=header)
+    for library, stages in _by_item(needs, "libraries").items():
+        if not _can_load(library):
+            yield Finding(
+                "warning", f"{library} is not on the system's path (used by {stages})", missing=library
+            )
+
+
+def check_space(needs: Mapping[str, Needs], prefix: Path, scratch: Path) -> Iterator[Finding]:
+    disk = sum(each.disk_gb for each in needs.values()) * GB
+    # Builds run one at a time, and each clears up after itself.
+    build_disk = max((each.scratch_gb for each in needs.values()), default=0) * GB
+    memory = max((each.memory_gb for each in needs.values()), default=0) * GB
+    for folder, wanted, fix in (
+        (prefix, disk, "Free some space, or choose another --prefix."),
+        (scratch, build_disk, "Set SRC_DIR to a folder on a larger local disk."),
+    ):
+        free = files.free_bytes(folder)
+        if free < wanted:
+            message = (
+                f"{folder} has {format_size(free)} of disk space free; this may take {format_size(wanted)}"
+            )
+            yield Finding("error" if folder == prefix and free < _LEAST_DISK else "warning", message, fix)
+    if build_disk and (kind := resources.file_system_type(scratch)) in NETWORK_FILE_SYSTEMS:
+        yield Finding("warning", f"{scratch} is on {kind}, where builds trip", "Set SRC_DIR to a local disk.")
+    limit = resources.memory_bytes()
+    if limit and limit < memory:
+        message = f"{format_size(limit)} of memory is ours to use; this may take {format_size(memory)}"
+        yield Finding("error" if limit < _LEAST_MEMORY else "warning", message, "Ask the scheduler for more.")
+
+
+def enforce(findings: Iterable[Finding]) -> None:
+    """Warn, or refuse with every error and one install line."""
+    found = list(findings)
+    errors = [finding for finding in found if finding.severity == "error"]
+    missing = [finding.missing for finding in found if finding.missing]
+    install_line = system.distribution().install_line(missing) if missing else None
+    for finding in found:
+        if finding.severity == "warning":
+            console.warn(f"{finding.message}. {finding.fix or f'Ask for: {install_line}'}")
+    if errors:
+        raise UnfitHost(
+            f"This host ({system.distribution().name}) is not ready; nothing was downloaded",
+            details=[f"- {finding.message}. {finding.fix or ''}".rstrip() for finding in errors],
+            hint=f"Ask your administrator to run: {install_line}" if install_line else None,
+        )

@@ -1,0 +1,270 @@
+"""Reads a manifest and the ones that it extends. Every complaint names the file and the key."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli
+from packaging.version import Version
+from pydantic import ValidationError
+
+from rocm_jax_install.errors import BadInput, did_you_mean
+from rocm_jax_install.manifests.schema import ANY_VERSION, FORMAT, Release
+from rocm_jax_install.redact import public_url
+from rocm_jax_install.stage_names import TENSORFLOW_VARIANTS
+from rocm_jax_install.text import read_text
+
+SHIPPED = Path(__file__).resolve().parent
+DEFAULT_RELEASE = "v26.5"
+LONGEST_CHAIN = 32
+
+Data = dict[str, Any]
+
+
+def canonical(package: str) -> str:
+    return re.sub(r"[-_.]+", "-", package).lower()
+
+
+@dataclass(frozen=True)
+class Manifest:
+    release: Release
+    path: Path
+    origins: Mapping[str, Path]
+
+    def where(self, key: str) -> str:
+        """`FILE: key`, for the file that last said something at or under this key."""
+        return _where(key, self.origins, self.path)
+
+    @property
+    def lock_path(self) -> Path | None:
+        lock = self.release.python.lock
+        return self.origins["python.lock"].parent / lock if lock else None
+
+    def as_toml(self) -> str:
+        """The manifest with its inheritance resolved, and without credentials."""
+        import tomli_w
+
+        data = self.release.model_dump(exclude_defaults=True)
+        return tomli_w.dumps(_shareable({"format": FORMAT, **data}))
+
+
+def _shareable(data: Any, key: str = "") -> Any:
+    if isinstance(data, dict):
+        if key == "packages":
+            return {name: pin["version"] if len(pin) == 1 else pin for name, pin in data.items()}
+        return {name: _shareable(value, name) for name, value in data.items()}
+    return public_url(data) if isinstance(data, str) and re.fullmatch(r"\w+://\S+", data) else data
+
+
+def shipped_names() -> list[str]:
+    names = [path.stem for path in SHIPPED.glob("*.toml")]
+    return sorted(names, key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
+
+
+def load(reference: str) -> Manifest:
+    """Load a shipped release by its name, or a file by its path."""
+    path = _locate(reference, Path(), "--release")
+    data: Data = {}
+    origins: dict[str, Path] = {}
+    for file, own in reversed(_chain(path)):
+        _remove_keys(data, own.pop("remove", []), file)
+        # These describe one release, so they are not handed down.
+        _merge(
+            data,
+            {"name": re.sub(r"[^\w.-]", "-", file.stem, flags=re.ASCII), "description": ""},
+            file,
+            origins,
+        )
+        _merge(data, own, file, origins)
+    try:
+        manifest = Manifest(Release.model_validate(data), path, origins)
+    except ValidationError as error:
+        _refuse([_describe(each, origins, path) for each in error.errors()])
+        raise
+    _refuse([f"{manifest.where(key)}: {complaint}" for key, complaint in _contradictions(manifest)])
+    return manifest
+
+
+def _refuse(complaints: list[str]) -> None:
+    if complaints:
+        raise BadInput(complaints[0], details=complaints[1:20])
+
+
+def _locate(reference: str, folder: Path, asked_by: str) -> Path:
+    if reference in shipped_names():
+        return SHIPPED / f"{reference}.toml"
+    path = folder / os.path.expanduser(reference)
+    if not path.exists():
+        looks_like_file = "/" in reference or reference.endswith(".toml")
+        raise BadInput(
+            f"{asked_by}: there is no release or file `{reference}`",
+            hint=None if looks_like_file else did_you_mean(reference, shipped_names()),
+        )
+    return path.resolve()
+
+
+def _chain(path: Path) -> list[tuple[Path, Data]]:
+    """The file, then each file that it extends."""
+    chain: list[tuple[Path, Data]] = []
+    while True:
+        data = _parse(path)
+        chain.append((path, data))
+        parent = data.pop("extends", None)
+        if parent is None:
+            return chain
+        if not isinstance(parent, str):
+            raise BadInput(f"{path}: extends: must be the name of a release or a file, in quotes")
+        following = _locate(parent, path.parent, f"{path}: extends")
+        files = [file for file, _ in chain]
+        if following in files:
+            cycle = " -> ".join(file.name for file in (*files, following))
+            raise BadInput(f"{path}: extends: this makes a cycle: {cycle}")
+        if len(chain) >= LONGEST_CHAIN:
+            raise BadInput(f"{path}: extends: more than {LONGEST_CHAIN} manifests extend each other")
+        path = following
+
+
+def _parse(path: Path) -> Data:
+    try:
+        data = tomli.loads(read_text(path))
+    except (tomli.TOMLDecodeError, RecursionError) as error:
+        raise BadInput(f"{path}: this is not valid TOML: {error}") from None
+    if isinstance(data.get("format"), int) and data["format"] > FORMAT:
+        raise BadInput(f"{path}: format: {data['format']} needs a newer rocm-jax-install")
+    return data
+
+
+def _remove_keys(data: Data, keys: object, file: Path) -> None:
+    if not (isinstance(keys, list) and all(isinstance(key, str) for key in keys)):
+        raise BadInput(f"{file}: remove: must be a list of dotted keys")
+    for key in keys:
+        *parents, last = key.split(".")
+        table: Any = data
+        for parent in parents:
+            table = table.get(parent) if isinstance(table, dict) else None
+        last = canonical(last) if parents[-1:] == ["packages"] else last
+        if not isinstance(table, dict) or last not in table:
+            raise BadInput(f"{file}: remove: `{key}` is not among the inherited keys")
+        del table[last]
+
+
+def _merge(base: Data, changes: Data, file: Path, origins: dict[str, Path], at: str = "") -> None:
+    names_packages = at.endswith(("packages.", "overrides.", "excludes."))
+    for name, value in changes.items():
+        name = canonical(name) if names_packages else name
+        key = at + name
+        origins[key] = file
+        if not isinstance(value, dict):
+            base[name] = value
+            continue
+        # A digest belongs to its URL, and is not inherited by another.
+        if "url" in value or not isinstance(base.get(name), dict):
+            base[name] = {}
+        _merge(base[name], value, file, origins, f"{key}.")
+
+
+def _where(key: str, origins: Mapping[str, Path], default: Path) -> str:
+    known = key
+    while known and known not in origins:
+        known = known.rpartition(".")[0]
+    return f"{origins.get(known, default)}: {key}"
+
+
+def _describe(error: Mapping[str, Any], origins: Mapping[str, Path], path: Path) -> str:
+    parts = [part for part in error["loc"] if isinstance(part, str) and part != "[key]"]
+    where = _where(".".join(parts), origins, path)
+    if error["type"] == "extra_forbidden":
+        return f"{where}: unknown key. {did_you_mean(parts[-1], _keys_beside(parts))}"
+    if error["type"] == "missing":
+        return f"{where}: this key is required" + (" (or set `extends`)" if len(parts) == 1 else "")
+    if error["type"] == "value_error":
+        return f"{where}: {error['ctx']['error']}"
+    message = re.sub(r"a valid dictionary.*", "a table", error["msg"].replace("Input should", "must"))
+    quotes = "; put it in quotes" if error["type"] == "string_type" else ""
+    return f"{where}: {message}, not {str(error['input'])[:60]!r}{quotes}"
+
+
+def _keys_beside(parts: list[str]) -> list[str]:
+    schema = json_schema()
+    table = schema
+    for part in parts[:-1]:
+        table = table.get("properties", {}).get(part) or table["additionalProperties"]
+        table = table.get("anyOf", [table])[0]
+        if "$ref" in table:
+            table = schema["$defs"][table["$ref"].rpartition("/")[2]]
+    return list(table["properties"])
+
+
+def json_schema() -> Data:
+    """The schema of one manifest file. No key is required there, since any may be inherited."""
+    schema = Release.model_json_schema()
+    for table in (schema, *schema["$defs"].values()):
+        table.pop("required", None)
+    schema["properties"] |= {
+        "extends": {"type": "string", "description": "A shipped release, or a file relative to this one"},
+        "remove": {"type": "array", "items": {"type": "string"}, "description": "Inherited keys to drop"},
+    }
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _contradictions(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    release = manifest.release
+    for stage in release.stages:
+        if not release.offers(stage):
+            yield "stages", f"`{stage}` is listed, but the manifest does not describe it"
+    if set(TENSORFLOW_VARIANTS) <= set(release.stages):
+        yield "stages", "list tf_source or tf_cpu_fix, not both"
+    for part, needed in (
+        ("te", "rocm"),
+        ("turbo", "rocm"),
+        ("rccl", "rocm"),
+        ("ucx", "rocm"),
+        ("openmpi", "ucx"),
+    ):
+        if getattr(release, part) and not getattr(release, needed):
+            yield part, f"needs [{needed}]"
+    if release.rocm and bool(release.rocm.tarball) == bool(release.rocm.wheels):
+        yield "rocm", 'needs `tarball` or `wheels`, not both (`remove = ["rocm.tarball"]` drops one)'
+    if (maxtext := release.maxtext) and bool(maxtext.version) == bool(maxtext.source):
+        yield "maxtext", "needs `source` or `version`, not both"
+    if maxtext and maxtext.source and not maxtext.requirements:
+        yield "maxtext.requirements", "this key is required with `source`"
+    if (tensorflow := release.tensorflow) and tensorflow.source:
+        if not tensorflow.bazelisk:
+            yield "tensorflow.bazelisk", "this key is required with `source`"
+        if release.fixups.llvm_archive and not tensorflow.llvm_repository:
+            yield "tensorflow.llvm_repository", "the llvm_archive fix-up needs this key"
+    if (plugin := release.jax.plugin) and Version(plugin.version).release != Version(
+        release.jax.version
+    ).release:
+        yield "jax.version", f"jax {release.jax.version} conflicts with jax.plugin.version {plugin.version}"
+    if manifest.lock_path and not manifest.lock_path.is_file():
+        yield "python.lock", f"{manifest.lock_path} does not exist"
+    yield from _pin_contradictions(manifest)
+
+
+def _pin_contradictions(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    release = manifest.release
+    indexes = {key: pin.index for key, _, pin in release.pins()}
+    indexes |= {f"build.packages.{name}": pin.index for name, pin in release.build.packages.items()}
+    indexes |= {"te.extension_index": release.te.extension_index} if release.te else {}
+    for key, index in indexes.items():
+        if index and index not in release.indexes:
+            yield key, f"unknown index `{index}`; [indexes] has: {', '.join(release.indexes) or 'none'}"
+    first: dict[str, tuple[str, str]] = {}
+    for key, package, pin in release.pins():
+        name = canonical(package)
+        if name in release.python.excludes:
+            yield key, f"{name} is also in python.excludes: {release.python.excludes[name]}"
+        if pin.version == ANY_VERSION:
+            if not pin.dependencies:
+                yield key, "`dependencies = false` needs an exact version"
+            continue
+        other_key, other = first.setdefault(name, (key, pin.version))
+        if Version(other) != Version(pin.version):
+            yield key, f"{name} {pin.version} conflicts with {other} at {manifest.where(other_key)}"
+    for name in release.python.overrides.keys() - first.keys():
+        yield f"python.overrides.{name}", "an override needs a pin of the same name"
