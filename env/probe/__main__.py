@@ -1,4 +1,7 @@
-"""Usage: python FOLDER SPEC.json RESULTS.jsonl"""
+"""Usage: python FOLDER/__main__.py SPEC.json RESULTS.jsonl
+
+`python FOLDER` works too, but then Python caches this file's bytecode in the folder before it runs.
+"""
 
 import os
 import sys

@@ -1,5 +1,6 @@
 """Checks that need no device: the modules import, and jaxlib accepts XLA_FLAGS."""
 
+import os
 import re
 from functools import partial
 
@@ -33,7 +34,8 @@ def check_imports(spec: Spec, report: Report) -> list[str]:
 
 
 def import_in_worker(spec: Spec, *modules: str) -> Exit:
-    variables = {} if spec.compute else {"JAX_PLATFORMS": "cpu"}
+    # Keras and Matplotlib write to the home folder when they are imported.
+    variables = {"HOME": os.getcwd()} | ({} if spec.compute else {"JAX_PLATFORMS": "cpu"})
     return run_python("-c", f"import os, {', '.join(modules)}; os._exit(0)", variables=variables)
 
 

@@ -72,6 +72,6 @@ def load_together(modules: list[str], report: Report) -> None:
         wanted = [module for module in modules if not module.startswith(KEPT_OUT_OF_PROCESS)]
         for module in wanted:
             importlib.import_module(module)
-        return Outcome("passed", f"{len(wanted)} modules import into one process")
+        return Outcome("passed", f"imported into one process: {', '.join(wanted) or 'nothing'}")
 
     report.check("imports together", load)
