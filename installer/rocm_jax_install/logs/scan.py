@@ -11,7 +11,8 @@ from rocm_jax_install.logs.steps import Step, parse_metrics_record, parse_step
 from rocm_jax_install.logs.tracebacks import HEADER, Tracebacks
 
 _STEP_TEXTS = frozenset({"completed step", "completed profiler", '"learning/loss"'})
-_NOT_FINITE = re.compile(rb'loss"?: ?[-+]?(?:nan|inf)', re.IGNORECASE)
+# In a shape, a number has no letters left.
+_NOT_FINITE = re.compile(rb'loss"?: ?[-+]?[ni]', re.IGNORECASE)
 _NAN_SIGNATURE = "nan-loss"
 # Repeats past these limits tell nothing new, so they are not counted.
 _MOST_OF_A_SHAPE, _MOST_OF_A_SIGNATURE, _MOST_VARIANTS = 20_000, 50_000, 8
@@ -41,7 +42,7 @@ class Scan:
         self.last_step_line = 0
         self.last_step_rank: int | None = None
         self.sightings: dict[tuple[str, str], Sighting] = {}
-        self.tracebacks = Tracebacks(self._is_known)
+        self.tracebacks = Tracebacks()
         self._catalogue = catalogue()
         self._counts: collections.Counter[str] = collections.Counter()
         self._variants: collections.Counter[str] = collections.Counter()
@@ -53,18 +54,21 @@ class Scan:
         shapes.pop()
         distinct = set(shapes)
         self._learn(list(distinct - self._seen))
-        lines = block.split("\n")
+        wanted = distinct.intersection(self._suspects)
+        has_steps = not distinct.isdisjoint(self._steps)
+        has_traceback = self.tracebacks.unfinished or not distinct.isdisjoint(self._headers)
+        lines = block.split("\n") if wanted or has_steps or has_traceback else []
         first = self.lines + 1
         self.lines += len(shapes)
-        if wanted := distinct.intersection(self._suspects):
+        if wanted:
             for index in [index for index, shape in enumerate(shapes) if shape in wanted]:
                 self._examine(shapes[index], lines[index], first + index)
-        if not distinct.isdisjoint(self._steps):
+        if has_steps:
             self._note_last_step(shapes, lines, first)
-        if self.tracebacks.unfinished or not distinct.isdisjoint(self._headers):
+        if has_traceback:
             headers = [index for index, shape in enumerate(shapes) if shape in self._headers]
             self.tracebacks.feed(lines[:-1], first, headers)
-        if last := block.rstrip().rpartition("\n")[2]:
+        if last := block[-2 * _LONGEST_MESSAGE :].rstrip().rpartition("\n")[2]:
             self.last_message = split_prefix(last[:_LONGEST_MESSAGE])[1]
         if self._remembered > _REMEMBERED_BYTES:
             self._forget_shapes()
@@ -145,11 +149,6 @@ class Scan:
                 if step := _step_in(message):
                     self.last_step, self.last_step_line, self.last_step_rank = step, first + index, rank
                     return
-
-    def _is_known(self, message: str) -> bool:
-        failures = (each for each in self._catalogue.signatures if each.role != "context" and not each.needs)
-        matched = any(signature.match(message) is not None for signature in failures)
-        return matched and not self._catalogue.harmless.search(message)
 
 
 def _step_in(message: str) -> Step | None:

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import string
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from rocm_jax_install.logs.reading import strip_colours
 
 Role = Literal["cause", "effect", "symptom", "context"]
 
-_DIGITS = string.digits.encode()
+_HEX_DIGITS = b"0123456789abcdef"
 _LETTERS_ONLY = bytes(byte if bytes([byte]).isalpha() else ord(" ") for byte in range(256))
 
 
@@ -56,6 +55,14 @@ class Catalogue:
         return next(signature for signature in self.signatures if signature.id == id)
 
 
+@functools.lru_cache(maxsize=256)
+def is_known(message: str) -> bool:
+    """Whether the message, taken alone, shows a known failure."""
+    failures = (each for each in catalogue().signatures if each.role != "context" and not each.needs)
+    matched = any(signature.match(message) is not None for signature in failures)
+    return matched and not catalogue().harmless.search(message)
+
+
 @functools.cache
 def catalogue() -> Catalogue:
     data = tomli.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
@@ -63,8 +70,8 @@ def catalogue() -> Catalogue:
 
 
 def shape_of(text: str) -> bytes:
-    """The text without its digits. A log of millions of lines has only a few thousand shapes."""
-    return text.encode(errors="replace").translate(None, _DIGITS)
+    """The text without its numbers, addresses and hashes. A log of millions of lines has only a few thousand shapes."""
+    return text.encode(errors="replace").translate(None, _HEX_DIGITS)
 
 
 class Sieve:
@@ -82,7 +89,7 @@ class Sieve:
         self._words = frozenset[bytes]().union(*(words for _, _, words in self._texts))
 
     def sift(self, shapes: Sequence[bytes]) -> dict[bytes, set[str]]:
-        """For each shape that holds any of the texts, which ones."""
+        """For each shape that holds any of the texts, which ones. It may name too many, never too few."""
         joined = strip_colours(b"\n".join(shapes).decode())
         present = self._words.intersection(joined.encode().translate(_LETTERS_ONLY).split())
         held = [(text, bare) for text, bare, words in self._texts if words <= present and bare in joined]

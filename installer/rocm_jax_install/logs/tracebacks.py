@@ -2,10 +2,11 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rocm_jax_install.logs.reading import split_prefix
+from rocm_jax_install.logs.signatures import is_known
 
 HEADER = "Traceback (most recent call last)"
 _KEPT_LINES = 40
@@ -14,7 +15,7 @@ _LONGEST_LINE = 2000
 # How far apart the lines of one traceback may lie, with other ranks' lines between them.
 _LONGEST_GAP = 5000
 # Past this many lines, only the last traceback of each block is followed.
-_BUDGET = 300_000
+_BUDGET = 100_000
 
 
 @dataclass
@@ -31,10 +32,9 @@ class Traceback:
 
 
 class Tracebacks:
-    """Keeps the last few that `is_known` does not recognise by their exception, one for each exception."""
+    """Keeps the last few whose exception has no signature, one for each exception."""
 
-    def __init__(self, is_known: Callable[[str], bool]) -> None:
-        self._is_known = is_known
+    def __init__(self) -> None:
         self._open: dict[int | None, Traceback] = {}
         self._last_ended: dict[int | None, Traceback] = {}
         self._followed = 0
@@ -83,7 +83,7 @@ class Tracebacks:
     def _close(self, traceback: Traceback) -> None:
         del self._open[traceback.rank]
         self._last_ended = {traceback.rank: traceback}
-        if self._is_known(traceback.exception):
+        if is_known(traceback.exception):
             return
         if same := self._unknown.pop(traceback.exception, None):
             traceback.ranks, traceback.count = same.ranks, same.count + 1
