@@ -1,5 +1,6 @@
 import gzip
 import os
+import re
 import subprocess
 import sys
 
@@ -119,7 +120,7 @@ def test_silent_faults_depend_on_what_the_job_asked_for():
 
 
 def test_a_system_library_comes_with_its_package():
-    assert "apt-get install libnuma1" in explain_lines(["libnuma.so.1 => not found"])[0].fix
+    assert re.search("libnuma1|numactl-libs", explain_lines(["libnuma.so.1 => not found"])[0].fix)
 
 
 def test_secrets_and_control_codes_stay_out_of_the_answer():

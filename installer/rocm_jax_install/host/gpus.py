@@ -41,10 +41,15 @@ def target_name(version: int) -> str:
     return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
 
 
+def kfd_nodes(root: Path = Path("/")) -> list[Path]:
+    """A capture may hold just the topology's `nodes` folder."""
+    folder = root / ("nodes" if root != Path("/") and (root / "nodes").is_dir() else TOPOLOGY)
+    return sorted((node for node in folder.glob("*") if node.name.isdecimal()), key=lambda n: int(n.name))
+
+
 def from_kfd(root: Path = Path("/")) -> list[Gpu]:
-    nodes = [node for node in (root / TOPOLOGY).glob("*") if node.name.isdecimal()]
     gpus = []
-    for node in sorted(nodes, key=lambda node: int(node.name)):
+    for node in kfd_nodes(root):
         facts = read_properties(node / "properties")
         if not facts.get("simd_count"):
             continue
@@ -89,7 +94,7 @@ def detect(env: Mapping[str, str]) -> list[Gpu]:
     return gpus
 
 
-def _selected(gpus: Sequence[Gpu], listing: str | None) -> list[Gpu]:
+def selected(gpus: Sequence[Gpu], listing: str | None) -> list[Gpu]:
     """The runtime stops reading at the first entry that it cannot use."""
     if listing is None:
         return list(gpus)
@@ -106,8 +111,8 @@ def _selected(gpus: Sequence[Gpu], listing: str | None) -> list[Gpu]:
 
 def visible(gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:
     """The effective set. HIP's variable, else CUDA's, indexes into what ROCR's left."""
-    remaining = _selected(gpus, env.get("ROCR_VISIBLE_DEVICES"))
-    return _selected(remaining, env.get("HIP_VISIBLE_DEVICES") or env.get("CUDA_VISIBLE_DEVICES"))
+    remaining = selected(gpus, env.get("ROCR_VISIBLE_DEVICES"))
+    return selected(remaining, env.get("HIP_VISIBLE_DEVICES") or env.get("CUDA_VISIBLE_DEVICES"))
 
 
 def open_error(device: Path) -> OSError | None:
@@ -118,13 +123,18 @@ def open_error(device: Path) -> OSError | None:
     return None
 
 
+def openable(gpus: Sequence[Gpu], root: Path = Path("/")) -> list[Gpu]:
+    """The runtime numbers only the GPUs whose render node it can open."""
+    return [gpu for gpu in gpus if not gpu.render_minor or not open_error(render_node(gpu, root))]
+
+
 def usable(gpus: Sequence[Gpu], env: Mapping[str, str]) -> tuple[list[Gpu], str | None]:
     """The GPUs that this process could compute on, or none and the reason."""
     if not gpus:
         return [], "this machine has no AMD GPU"
     if error := open_error(Path("/dev/kfd")):
         return [], f"/dev/kfd cannot be opened ({error.strerror})"
-    ours = [gpu for gpu in gpus if not gpu.render_minor or not open_error(render_node(gpu))]
+    ours = openable(gpus)
     if not ours:
         return [], "no GPU's render node in /dev/dri can be opened"
     chosen = visible(ours, env)

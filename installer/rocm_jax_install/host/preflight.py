@@ -25,11 +25,14 @@ _LEAST_MEMORY = 2 * GB
 
 @dataclass(frozen=True)
 class Finding:
-    severity: Literal["error", "warning"]
+    severity: Literal["error", "warning", "note"]
     message: str
     fix: str | None = None
     # The tool, header or library that a distribution package would bring.
     missing: str | None = None
+    evidence: tuple[str, ...] = ()
+    # What only an administrator can do: commands, or comments that start with #.
+    as_root: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

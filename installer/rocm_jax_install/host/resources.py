@@ -10,17 +10,17 @@ GIB = 1 << 30
 MEMORY_PER_JOB = 4 * GIB
 
 
-def _read(path: Path) -> str:
+def read_setting(path: Path) -> str:
+    """A file of /sys or /proc. Empty if it is absent or not ours to read."""
     try:
-        return path.read_text().strip()
+        return path.read_text(errors="replace").strip()
     except OSError:
         return ""
 
 
-def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+def cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
     """Our cgroup and each one above it, in either cgroup version. Slurm sets its limits higher up."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
+    for controllers, group in re.findall(r"^\d+:(.*?):(/.*)", read_setting(root / "proc/self/cgroup"), re.M):
         if controllers == "" or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             yield from (mount / level.relative_to("/") for level in (Path(group), *Path(group).parents))
@@ -28,21 +28,33 @@ def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
 
 def memory_bytes(root: Path = Path("/")) -> int | None:
     """The machine's memory, or the tightest cgroup limit if that is less."""
-    limits = [int(kb) * 1024 for kb in re.findall(r"MemTotal:\s+(\d+)", _read(root / "proc/meminfo"))]
-    for folder in _cgroup_folders("memory", root):
-        values = (_read(folder / name) for name in ("memory.max", "memory.limit_in_bytes"))
+    limits = [int(kb) * 1024 for kb in re.findall(r"MemTotal:\s+(\d+)", read_setting(root / "proc/meminfo"))]
+    for folder in cgroup_folders("memory", root):
+        values = (read_setting(folder / name) for name in ("memory.max", "memory.limit_in_bytes"))
         limits += [int(value) for value in values if value.isdecimal()]
     return min(limits, default=None)
 
 
-def processors(root: Path = Path("/")) -> int:
-    limits = [len(os.sched_getaffinity(0))]
-    for folder in _cgroup_folders("cpu", root):
-        old_style = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-        quota = _read(folder / "cpu.max").split() or old_style
-        if len(quota) == 2 and all(value.isdecimal() for value in quota):
+def processor_quota(root: Path = Path("/")) -> int | None:
+    """How many processors' worth of time the tightest cgroup allows."""
+    limits = []
+    for folder in cgroup_folders("cpu", root):
+        old_style = [read_setting(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota = read_setting(folder / "cpu.max").split() or old_style
+        if len(quota) == 2 and all(value.isdecimal() and int(value) for value in quota):
             limits.append(-(-int(quota[0]) // int(quota[1])))
-    return max(1, min(limits))
+    return min(limits, default=None)
+
+
+def processors(root: Path = Path("/")) -> int:
+    allowed = len(os.sched_getaffinity(0))
+    return min(allowed, processor_quota(root) or allowed)
+
+
+def task_limit(root: Path = Path("/")) -> int | None:
+    """The most processes and threads that the tightest cgroup allows."""
+    values = (read_setting(folder / "pids.max") for folder in cgroup_folders("pids", root))
+    return min((int(value) for value in values if value.isdecimal()), default=None)
 
 
 def jobs_that_fit(root: Path = Path("/")) -> int:
@@ -51,6 +63,8 @@ def jobs_that_fit(root: Path = Path("/")) -> int:
 
 
 def file_system_type(path: Path, root: Path = Path("/")) -> str | None:
-    mounts = [line.split()[1:3] for line in _read(root / "proc/mounts").splitlines()]
-    holding = [(point, kind) for point, kind in mounts if path.is_relative_to(point.replace("\\040", " "))]
+    mounts = re.findall(r"^\S+ (\S+) (\S+)", read_setting(root / "proc/mounts"), re.M)
+    holding: list[tuple[str, str]] = [
+        (point, kind) for point, kind in mounts if path.is_relative_to(point.replace("\\040", " "))
+    ]
     return max(reversed(holding), key=lambda mount: len(mount[0]))[1] if holding else None

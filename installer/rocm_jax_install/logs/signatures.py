@@ -9,7 +9,7 @@ from typing import Literal
 
 import tomli
 
-from rocm_jax_install.logs import libraries
+from rocm_jax_install.host import system
 from rocm_jax_install.logs.reading import strip_colours
 
 Role = Literal["cause", "effect", "symptom", "context"]
@@ -40,9 +40,9 @@ class Signature:
             return None
         values = found.groupdict("")
         if self.library:
-            if libraries.is_rocm_library(values["library"]) != (self.library == "rocm"):
+            if system.is_rocm_library(values["library"]) != (self.library == "rocm"):
                 return None
-            values["install"] = libraries.how_to_install(values["library"])
+            values["install"] = system.distribution().how_to_get(values["library"])
         return values
 
 
