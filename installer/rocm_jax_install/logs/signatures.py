@@ -70,7 +70,7 @@ def catalogue() -> Catalogue:
 
 
 def shape_of(text: str) -> bytes:
-    """The text without its numbers, addresses and hashes. A log of millions of lines has only a few thousand shapes."""
+    """The text without its numbers, addresses and hashes. Millions of lines share a few shapes."""
     return text.encode(errors="replace").translate(None, _HEX_DIGITS)
 
 
