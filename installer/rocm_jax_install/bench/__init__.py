@@ -1,0 +1,1 @@
+"""Accepts an installation by its numbers: benchmarks, thresholds, reports and MLPerf scores."""
