@@ -1,0 +1,197 @@
+"""Makes a result from logs that exist already."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocm_jax_install import console
+from rocm_jax_install.bench import assess, outputs, sweeps
+from rocm_jax_install.bench import result as results
+from rocm_jax_install.bench.cvs_config import Suite
+from rocm_jax_install.bench.metrics import Hardware
+from rocm_jax_install.bench.result import Result, Run
+from rocm_jax_install.bench.rules import Rules
+from rocm_jax_install.bench.run_log import RunLog
+from rocm_jax_install.bench.thresholds import Thresholds
+from rocm_jax_install.errors import BadInput
+from rocm_jax_install.host import gpu_models
+from rocm_jax_install.logs.reading import STDIN
+from rocm_jax_install.manifests.record import Installed, read_stored
+
+# Where the first node's log lies, under the folder of a `train` run, of CVS or of a Primus experiment.
+_FIRST_NODE_LOGS = ("node-0.log", "out-node0/training.log", "logs/*/rank-0/debug.log")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the user says about the runs. It beats what the logs say."""
+
+    suite: Suite | None = None
+    thresholds: Thresholds | None = None
+    gpu: str | None = None
+    nodes: int | None = None
+    gpus_per_node: int | None = None
+
+
+@dataclass(frozen=True)
+class _Source:
+    path: Path
+    sweep: str | None = None
+    nodes: int | None = None
+    failure: str | None = None
+
+
+def report(paths: Sequence[Path], names: Sequence[str], setting: Setting) -> Result:
+    """Each log is one sweep. `names`, if given, has a sweep's name for each."""
+    result = Result(title=_printable(", ".join(map(_label, paths))), created=outputs.now())
+    sources = [source for path in paths for source in _sources(path, result)]
+    if names and len(names) != len(sources):
+        raise BadInput(f"There are {len(sources)} logs and {len(names)} --sweep names; give one for each log")
+    suite, limits = setting.suite, setting.thresholds
+    rules = suite.rules if suite else Rules()
+    gpu = gpu_models.by_name(setting.gpu or result.gpu or (suite and suite.gpu) or "")
+    if setting.gpu and not gpu:
+        known = ", ".join(model.name for model in gpu_models.MODELS)
+        raise BadInput(f"--gpu {setting.gpu} is not a known GPU", hint=f"Choose from: {known}.")
+    if gpu:
+        result.gpu, result.architecture = gpu.name, gpu.arch
+
+    for index, source in enumerate(sources):
+        log = RunLog(source.path, rules)
+        if not log.series.count and not source.failure:
+            raise BadInput(
+                f"{_label(source.path, whole=True)} has no training steps",
+                details=[console.plain(log.error)] if log.error else [],
+                hint="Expected MaxText's `completed step: N, ...` lines, or its metrics_file. "
+                "`rocm-jax-install explain LOG` says why a job failed.",
+            )
+        name = names[index] if names else source.sweep or _name(source.path, log, limits, len(sources))
+        name = _printable((limits and limits.name_of(name)) or name)
+        precision = log.shape.precision or sweeps.label(name).precision
+        hardware = _hardware(source, log, setting, assess.peak_tflops(gpu, precision))
+        gated = bool(suite or limits or source.sweep)
+        run = assess.assess(name, log, rules, hardware, limits, failure=source.failure, gate_trend=gated)
+        run.precision = precision
+        run.log = None if str(source.path) == STDIN else _printable(os.path.abspath(source.path))
+        run.warnings += _gaps(log, hardware, gpu is not None and precision is None)
+        result.sweeps.append(run)
+        result.versions = log.versions | result.versions
+    if limits:
+        declared = [sweep.name for sweep in suite.sweeps] if suite else None
+        limits.require([run.name for run in result.sweeps], declared)
+        result.thresholds = _printable(str(limits.path)) + ("" if limits.enforce else " (not enforced)")
+    _tell_apart(result.sweeps)
+    return result
+
+
+def _printable(text: str) -> str:
+    """A file's name need not be UTF-8."""
+    return text.encode(errors="replace").decode()
+
+
+def _label(path: Path, whole: bool = False) -> str:
+    if str(path) == STDIN:
+        return "standard input"
+    return str(path) if whole else os.path.basename(os.path.abspath(path))
+
+
+def _sources(path: Path, result: Result) -> list[_Source]:
+    """The logs that a path stands for. What a folder knows about its runs goes into `result`."""
+    if str(path) == STDIN:
+        return [_Source(path)]
+    if not path.is_dir():
+        _add_installed(path.parent, result)
+        return [_Source(path)]
+    if (path / results.FILE_NAME).exists():
+        earlier = results.load(path)
+        result.versions |= earlier.versions
+        result.machine, result.gpu, result.architecture = earlier.machine, earlier.gpu, earlier.architecture
+        result.stages += earlier.stages
+        result.complete &= earlier.complete
+        result.sweeps += [run for run in earlier.sweeps if run.skipped]
+        return [
+            _Source(
+                path / run.log,
+                run.name,
+                run.nodes,
+                run.checks[0].detail if run.checks[0].status == "FAIL" else None,
+            )
+            for run in earlier.sweeps
+            if run.log and run.checks
+        ]
+    _add_installed(path, result)
+    for pattern in _FIRST_NODE_LOGS:
+        if found := sorted(path.glob(pattern)):
+            return [_Source(found[0], nodes=len(list(path.glob(pattern.replace("0", "*")))))]
+    raise BadInput(
+        f"{path} is a folder, and not that of a bench, a `train` run or a Primus experiment",
+        hint="Name the log files themselves.",
+    )
+
+
+def _add_installed(folder: Path, result: Result) -> None:
+    if (folder / "installed.json").is_file():
+        result.versions |= assess.installed_versions(read_stored(Installed, folder / "installed.json"))
+
+
+def _name(path: Path, log: RunLog, limits: Thresholds | None, log_count: int) -> str:
+    """The log's own settings or its file name; with thresholds, the cell that those point to."""
+    shape = log.shape
+    own = shape.name if shape != sweeps.Shape() else _label(path)
+    if limits is None:
+        return own
+    if by_file := limits.name_of(path.name) or limits.name_of(path.stem) or limits.name_of(own):
+        return by_file
+    if len(limits.cells) == 1:
+        (only,) = limits.cells
+        if _contradicts(sweeps.label(only), shape):
+            console.warn(f"{path} is a run of {own}, but the only thresholds in {limits.path} are for {only}")
+        return only
+    fitting = [name for name in limits.cells if not _contradicts(sweeps.label(name), shape)]
+    if len(fitting) == 1:
+        return fitting[0]
+    known = f" (a run of {own})" if shape != sweeps.Shape() else ""
+    raise BadInput(
+        f"Cannot tell which sweep of {limits.path} applies to {_label(path, whole=True)}{known}",
+        details=list(limits.cells),
+        hint="Choose with --sweep NAME" + (", once for each log." if log_count > 1 else "."),
+    )
+
+
+def _contradicts(one: sweeps.Shape, other: sweeps.Shape) -> bool:
+    pairs = zip(vars(one).values(), vars(other).values(), strict=True)
+    return any(None not in pair and pair[0] != pair[1] for pair in pairs)
+
+
+def _hardware(source: _Source, log: RunLog, setting: Setting, peak: float | None) -> Hardware:
+    nodes, logged = setting.nodes or source.nodes, log.whole_setting("Num_devices")
+    if logged and not (nodes and setting.gpus_per_node):
+        per_node = setting.gpus_per_node or (setting.suite.gpus_per_node if setting.suite else None)
+        return Hardware(nodes or (max(logged // per_node, 1) if per_node else None), logged, peak)
+    suite = setting.suite
+    if not (nodes or setting.gpus_per_node or (suite and not suite.distributed)):
+        return Hardware(peak_tflops=peak)
+    per_node = setting.gpus_per_node or (suite and suite.gpus_per_node) or 8
+    return Hardware(nodes or 1, (nodes or 1) * per_node, peak)
+
+
+def _gaps(log: RunLog, hardware: Hardware, precision_missing: bool) -> list[str]:
+    gaps = []
+    planned, logged = log.whole_setting("steps"), log.whole_setting("Num_devices")
+    if planned and log.last_step is not None and log.last_step < planned - 1:
+        gaps.append(f"the log ends at step {log.last_step} of a run of {planned} steps")
+    if logged and hardware.devices != logged:
+        gaps.append(f"the log shows {logged} devices, but totals use the {hardware.devices} that were given")
+    if precision_missing:
+        gaps.append("the share of the GPU's peak needs the precision: add --sweep PRECISION=BF16 or FP8")
+    return gaps
+
+
+def _tell_apart(runs: list[Run]) -> None:
+    """Logs of the same settings get the same name, which must not stand for two sweeps."""
+    taken: dict[str, int] = {}
+    for run in runs:
+        count = taken[sweeps.canonical(run.name)] = taken.get(sweeps.canonical(run.name), 0) + 1
+        if count > 1:
+            run.name = f"{run.name},RUN={count}"

@@ -1,0 +1,104 @@
+"""Writes a result in all its forms, for `bench` and `report` alike."""
+
+import base64
+import datetime
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocm_jax_install import console, files
+from rocm_jax_install.bench import compare, junit, metrics, perf_csv, plots, summary, sweeps, thresholds
+from rocm_jax_install.bench import result as results
+from rocm_jax_install.bench.result import Result
+from rocm_jax_install.errors import BadInput
+
+PAGE = "report.html"
+
+
+def now() -> str:
+    return datetime.datetime.now().astimezone().isoformat(timespec="seconds")
+
+
+def new_folder(parent: Path, name: str) -> Path:
+    """A folder of its own, named for the time."""
+    stem = f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+    for attempt in itertools.count(1):
+        folder = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            if not folder.exists():
+                raise
+        else:
+            break
+    return folder
+
+
+@dataclass
+class Outputs:
+    """What the user asked for besides the usual files. Making one checks it, ahead of the work."""
+
+    perf_csv: Path | None = None
+    against: Path | None = None
+    record: Path | None = None
+    margin_percent: float = 5.0
+
+    def __post_init__(self) -> None:
+        self._earlier = results.load(self.against) if self.against else None
+        if self.perf_csv:
+            perf_csv.check(self.perf_csv)
+        if self.record and self.record.exists():
+            raise BadInput(f"--record would replace {self.record}", hint="Remove it, or name another file.")
+
+    def add_comparison(self, result: Result) -> None:
+        if self._earlier and self.against:
+            result.comparison = compare.compare(result, self._earlier, self.against)
+
+    def add_rows(self, folder: Path | None, result: Result, runs: list[results.Run]) -> None:
+        if path := self.perf_csv or (folder and folder / "perf.csv"):
+            perf_csv.append(path, result, runs)
+
+    def record_thresholds(self, result: Result) -> None:
+        if self.record and result.verdict == "PASS":
+            thresholds.record(self.record, result, self.margin_percent)
+            console.say(f"Recorded thresholds in {self.record}")
+        elif self.record:
+            console.warn(
+                f"{self.record} was not written: thresholds are recorded only from a run that passes"
+            )
+
+
+def as_json(result: Result) -> str:
+    return result.model_dump_json(indent=2)
+
+
+def write(folder: Path, result: Result) -> None:
+    for number, run in enumerate(result.sweeps, 1):
+        if run.curve and not run.picture:
+            run.picture = plots.draw(run.name, run.curve, run.metrics)
+            run.plot = f"loss-{number}-{sweeps.slug(run.name)}.png"
+            files.write_atomically(folder / run.plot, run.picture)
+    texts = {
+        "junit.xml": junit.render(result),
+        PAGE: _page(result),
+        results.FILE_NAME: as_json(result) + "\n",
+    }
+    for name, text in texts.items():
+        files.write_atomically(folder / name, text.encode(errors="replace"))
+
+
+def _page(result: Result) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "number": metrics.format_number,
+        "base64": lambda data: base64.b64encode(data).decode(),
+    }
+    return environment.get_template("report.html.j2").render(result=result, summary=summary, names=metrics)

@@ -1,0 +1,84 @@
+"""The names of sweeps, such as BS=4,PRECISION=FP8,SL=8192, and what they mean."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from rocm_jax_install.errors import BadInput
+
+DEFAULT = "default"
+_FORM = "A sweep looks like BS=4,PRECISION=FP8,SL=8192; any part may be left out."
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a sweep varies. None: not stated."""
+
+    batch_size: float | None = None
+    precision: str | None = None
+    sequence_length: int | None = None
+
+    @property
+    def name(self) -> str:
+        parts = {"BS": self.batch_size, "PRECISION": self.precision, "SL": self.sequence_length}
+        text = ",".join(f"{key}={value}" for key, value in parts.items() if value is not None)
+        return text.upper() or DEFAULT
+
+
+def _parts(name: str) -> list[str]:
+    return [part for part in re.sub(r"\s", "", name).upper().split(",") if part]
+
+
+def canonical(name: str) -> str:
+    """Equal for names that differ only in letter case, spaces or the order of their parts."""
+    return ",".join(sorted(_parts(name)))
+
+
+def slug(name: str) -> str:
+    """The name as part of a file name."""
+    return re.sub(r"[^a-z0-9.]+", "-", name.lower().replace("=", "")).strip("-.")[:80] or DEFAULT
+
+
+def positive_number(text: str | None) -> float | None:
+    """The number, as an int where it is whole. None for anything else."""
+    try:
+        value = float(text or "")
+    except ValueError:
+        return None
+    if not (math.isfinite(value) and value > 0):
+        return None
+    return int(value) if value.is_integer() else value
+
+
+def parse(name: str, *, source: str) -> Shape:
+    """The settings that a name asks for. As in CVS, other parts are only labels."""
+    parts = dict(part.partition("=")[::2] for part in _parts(name))
+    batch_size, length = positive_number(parts.get("BS")), positive_number(parts.get("SL"))
+    if "BS" in parts and batch_size is None:
+        raise BadInput(f"{source}: in `{name}`, BS must be a number above 0", hint=_FORM)
+    if "SL" in parts and not isinstance(length, int):
+        raise BadInput(f"{source}: in `{name}`, SL must be a whole number above 0", hint=_FORM)
+    return Shape(batch_size, parts.get("PRECISION", "").lower() or None, int(length) if length else None)
+
+
+def parse_typed(name: str) -> Shape:
+    """Like `parse`, for the command line, where a part that means nothing is a slip."""
+    keys = [part.partition("=")[0] for part in _parts(name)]
+    for key in keys if canonical(name) != canonical(DEFAULT) else []:
+        if key not in ("BS", "PRECISION", "SL") or keys.count(key) > 1:
+            raise BadInput(f"--sweep {name}: `{key}` is unknown or given twice", hint=_FORM)
+    shape = parse(name, source="--sweep")
+    if "PRECISION" in keys and shape.precision not in ("bf16", "fp8"):
+        raise BadInput(f"--sweep {name}: PRECISION must be BF16 or FP8")
+    return shape
+
+
+def label(name: str) -> Shape:
+    """What a name of either CVS layout says about its run. Never fails: the name may be free text."""
+    parts = dict(part.partition("=")[::2] for part in _parts(name))
+    length = positive_number(parts.get("SL") or parts.get("SEQLEN"))
+    return Shape(
+        positive_number(parts.get("BS") or parts.get("BATCH")),
+        parts.get("PRECISION", "").lower() or None,
+        int(length) if length else None,
+    )
