@@ -15,10 +15,11 @@ from rocm_jax_install.errors import BadInput, did_you_mean
 from rocm_jax_install.manifests.schema import ANY_VERSION, FORMAT, Release
 from rocm_jax_install.redact import public_url
 from rocm_jax_install.stage_names import TENSORFLOW_VARIANTS
-from rocm_jax_install.text import read_text
+from rocm_jax_install.text import MIB, read_text
 
 SHIPPED = Path(__file__).resolve().parent
 DEFAULT_RELEASE = "v26.5"
+OWN_COPY, OWN_LOCK = "release.toml", "release.lock"
 LONGEST_CHAIN = 32
 
 Data = dict[str, Any]
@@ -41,13 +42,23 @@ class Manifest:
     @property
     def lock_path(self) -> Path | None:
         lock = self.release.python.lock
-        return self.origins["python.lock"].parent / lock if lock else None
+        if lock is None:
+            return None
+        beside = self.origins["python.lock"].parent / lock
+        return SHIPPED / lock if not beside.exists() and (SHIPPED / lock).exists() else beside
 
-    def as_toml(self) -> str:
+    def files(self) -> dict[str, str]:
+        """A copy that stands on its own, as file names and their text."""
+        lock = {OWN_LOCK: read_text(self.lock_path, 16 * MIB)} if self.lock_path else {}
+        return {**lock, OWN_COPY: self.as_toml(OWN_LOCK)}
+
+    def as_toml(self, lock_name: str | None = None) -> str:
         """The manifest with its inheritance resolved, and without credentials."""
         import tomli_w
 
         data = self.release.model_dump(exclude_defaults=True)
+        if self.lock_path:
+            data["python"]["lock"] = lock_name or self.release.python.lock
         return tomli_w.dumps(_shareable({"format": FORMAT, **data}))
 
 

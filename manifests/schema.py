@@ -60,8 +60,10 @@ class Table(BaseModel):
 
 class PinTable(Table):
     version: Annotated[str, AfterValidator(_pinned_version)] = Field(description='Exact, or "*" for any')
-    index: Name | None = Field(None, description="A key of [indexes]; the default index if left out")
-    dependencies: bool = Field(True, description="false installs the package without what it requires")
+    index: Name | None = Field(default=None, description="A key of [indexes]; the default index if left out")
+    dependencies: bool = Field(
+        default=True, description="false installs the package without what it requires"
+    )
 
 
 Pin = Annotated[
@@ -83,7 +85,7 @@ Pin = Annotated[
 
 
 class WithPackages(Table):
-    packages: dict[Name, Pin] = Field({}, description="Python packages that come with this part")
+    packages: dict[Name, Pin] = Field(default={}, description="Python packages that come with this part")
 
 
 class Source(Table):
@@ -93,13 +95,15 @@ class Source(Table):
 
 class Download(Table):
     url: Url
-    sha256: Sha256 | None = Field(None, description="If left out, recorded at first use and then enforced")
+    sha256: Sha256 | None = Field(
+        default=None, description="If left out, recorded at first use and then enforced"
+    )
 
 
 class Index(Table):
     url: Url
-    nightly: bool = Field(False, description="Its files are pruned after a while")
-    retention_days: int | None = Field(None, description="How long a nightly is kept, where known")
+    nightly: bool = Field(default=False, description="Its files are pruned after a while")
+    retention_days: int | None = Field(default=None, description="How long a nightly is kept, where known")
 
 
 class Host(Table):
@@ -107,18 +111,24 @@ class Host(Table):
     machine: str
     glibc: VersionText
     glibcxx: VersionText
-    targets: list[Target] = Field([], description="The GPUs that this release has kernels for")
+    targets: list[Target] = Field(default=[], description="The GPUs that this release has kernels for")
 
 
 class Python(Table):
-    lock: str | None = Field(None, description="A file of exact versions and hashes, beside the manifest")
-    overrides: dict[Name, str] = Field({}, description="Pins that beat what other packages require, and why")
-    excludes: dict[Name, str] = Field({}, description="Packages that are never installed, and why")
-    reserved: list[str] = Field([], description="Name patterns never taken from the default index unpinned")
+    lock: str | None = Field(
+        default=None, description="A file of exact versions and hashes, beside the manifest"
+    )
+    overrides: dict[Name, str] = Field(
+        default={}, description="Pins that beat what other packages require, and why"
+    )
+    excludes: dict[Name, str] = Field(default={}, description="Packages that are never installed, and why")
+    reserved: list[str] = Field(
+        default=[], description="Name patterns never taken from the default index unpinned"
+    )
 
 
 class Tarball(Download):
-    families: dict[Target, Download] = Field({}, description="Smaller tarballs, each for one target")
+    families: dict[Target, Download] = Field(default={}, description="Smaller tarballs, each for one target")
 
 
 class Distributions(Table):
@@ -154,21 +164,21 @@ class Te(WithPackages):
     extension: Name = Field(description="The JAX part: a wheel, or an sdist that is compiled here")
     extension_index: Name
     source: Source
-    source_note: str = Field("", description="Said whenever TransformerEngine is built from source")
+    source_note: str = Field(default="", description="Said whenever TransformerEngine is built from source")
 
 
 class TensorFlow(WithPackages):
     version: VersionText
     source: Source | None = None
     bazelisk: Download | None = None
-    llvm_repository: Url | None = Field(None, description="Where the llvm_archive fix-up finds LLVM")
+    llvm_repository: Url | None = Field(default=None, description="Where the llvm_archive fix-up finds LLVM")
 
 
 class MaxText(WithPackages):
     source: Source | None = None
-    requirements: InnerPath | None = Field(None, description="The file of floors, in the checkout")
-    archives: list[InnerPath] = Field([], description="Files that list `name @ URL`, in the checkout")
-    version: VersionText | None = Field(None, description="Take this wheel in place of a checkout")
+    requirements: InnerPath | None = Field(default=None, description="The file of floors, in the checkout")
+    archives: list[InnerPath] = Field(default=[], description="Files that list `name @ URL`, in the checkout")
+    version: VersionText | None = Field(default=None, description="Take this wheel in place of a checkout")
     extra: Name | None = None
 
 
@@ -190,7 +200,7 @@ class Turbo(WithPackages):
 class Autotools(Table):
     version: VersionText
     archive: Download
-    configure: list[str] = Field([], description="Further arguments for ./configure")
+    configure: list[str] = Field(default=[], description="Further arguments for ./configure")
 
 
 class Fixups(Table):
@@ -208,10 +218,14 @@ class Fixups(Table):
 class Environment(Table):
     """Values may use {rocm}, {maxtext}, {ucx}, {openmpi}, {prefix}, {arch} and {arch_commas}."""
 
-    fixed: dict[VariableName, Value] = Field({}, description="Always set")
-    defaults: dict[VariableName, Value] = Field({}, description="Set unless the user has set them")
-    paths: dict[VariableName, list[PathEntry]] = Field({}, description="Put before the user's entries")
-    build_paths: dict[VariableName, list[PathEntry]] = Field({}, description="The same, in builds only")
+    fixed: dict[VariableName, Value] = Field(default={}, description="Always set")
+    defaults: dict[VariableName, Value] = Field(default={}, description="Set unless the user has set them")
+    paths: dict[VariableName, list[PathEntry]] = Field(
+        default={}, description="Put before the user's entries"
+    )
+    build_paths: dict[VariableName, list[PathEntry]] = Field(
+        default={}, description="The same, in builds only"
+    )
     unset: list[VariableName] = []
 
 
@@ -223,8 +237,10 @@ class Release(WithPackages):
     description: str = ""
     platform: Literal["rocm", "cpu"]
     stages: list[StageName] = Field(description="What `all` means. Other described stages are optional")
-    unconfirmed: dict[str, str] = Field({}, description="Keys that rest on unconfirmed facts, and how so")
-    mirrors: dict[str, str] = Field({}, description="As --mirror FROM=TO")
+    unconfirmed: dict[str, str] = Field(
+        default={}, description="Keys that rest on unconfirmed facts, and how so"
+    )
+    mirrors: dict[str, str] = Field(default={}, description="As --mirror FROM=TO")
     indexes: dict[Name, Index] = {}
     host: Host
     python: Python = Field(default_factory=Python)
@@ -242,7 +258,9 @@ class Release(WithPackages):
     openmpi: Autotools | None = None
     fixups: Fixups = Field(default_factory=Fixups)
     environment: Environment = Field(default_factory=Environment)
-    administrator: dict[str, list[str]] = Field({}, description="Commands that need root: printed, never run")
+    administrator: dict[str, list[str]] = Field(
+        default={}, description="Commands that need root: printed, never run"
+    )
 
     def offers(self, stage: StageName) -> bool:
         if stage == "tf_source":

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
+from rocm_jax_install.files import read_blocks
 from rocm_jax_install.redact import redact
 from rocm_jax_install.text import format_duration, format_size
 
@@ -93,6 +94,13 @@ class Step:
         with self._counting:
             self._done += done
             self._total += total
+
+    def counting(self, path: Path) -> Iterator[bytes]:
+        """A file's blocks, shown as progress."""
+        self.count(total=path.stat().st_size)
+        for block in read_blocks(path):
+            self.count(done=len(block))
+            yield block
 
     def _heartbeat(self) -> str:
         elapsed = format_duration(time.monotonic() - self.started)

@@ -91,6 +91,7 @@ def run(
     words = [str(word) for word in command]
     if step:
         step.log(f"$ {f'cd {shlex.quote(str(cwd))} && ' if cwd else ''}{shlex.join(words)}")
+        step.latest = ""
     try:
         child = subprocess.Popen(
             words,

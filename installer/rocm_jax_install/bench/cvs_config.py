@@ -1,6 +1,6 @@
 """Reads a CVS `jaxmaxtext` config, in either layout, into a suite."""
 
-# ruff: noqa: RUF012 (pydantic copies defaults)
+
 
 import getpass
 import re

@@ -1,6 +1,6 @@
 """The check blocks of a CVS config, with CVS's defaults. Both layouts share them."""
 
-# ruff: noqa: RUF012 (pydantic copies defaults)
+
 
 import re
 from typing import Any, Literal

@@ -80,6 +80,12 @@ def named(command: str, source: str, oldest: str, env: Mapping[str, str]) -> Int
     return python
 
 
+def ourselves(env: Mapping[str, str]) -> Interpreter:
+    if python := describe(sys.executable, env):
+        return python
+    raise Failure(f"Cannot learn about this host from {sys.executable}")
+
+
 def downloaded(folder: Path, minor: str) -> list[Path]:
     return sorted(folder.glob(f"cpython-{minor}.*/bin/python{minor}"), reverse=True)
 
@@ -114,7 +120,4 @@ def find(minor: str, first: Sequence[Path], env: Mapping[str, str], user: Mappin
             without_headers = without_headers or python
     if without_headers:
         return without_headers
-    ourselves = describe(sys.executable, env)
-    if ourselves is None:
-        raise Failure(f"Cannot learn about this host from {sys.executable}")
-    return replace(ourselves, path=None, version=minor, has_headers=True, library_folders=())
+    return replace(ourselves(env), path=None, version=minor, has_headers=True, library_folders=())

@@ -1,0 +1,1 @@
+"""Gets files and repositories: mirrors, HTTP, the cache, archives and git."""

@@ -1,0 +1,277 @@
+"""The one unpacker: streams a tar archive in flat memory, and writes nothing outside its target.
+
+Symbolic links are made last, so no member is ever written through one.
+"""
+
+import contextlib
+import itertools
+import os
+import queue
+import tarfile
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, cast
+
+from isal import igzip_lib
+
+from rocm_jax_install import files, process
+from rocm_jax_install.errors import Failure
+from rocm_jax_install.text import MIB, format_size
+
+MOST_MEMBERS = 500_000
+LARGEST_TREE = 500 * 10**9
+_LARGEST_HEADER = MIB
+_MOST_LINK_TEXT = 32 * MIB
+_CHUNK = MIB
+
+
+class BadArchive(Failure):
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(f"{name} is refused: {cause}")
+        self.cause = cause
+
+
+def _decompressor(start: bytes) -> Callable[[], Any] | None:
+    if start.startswith(b"\x1f\x8b"):
+        return lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP)
+    if start.startswith(b"BZh"):
+        import bz2
+
+        return bz2.BZ2Decompressor
+    if start.startswith(b"\xfd7zXZ"):
+        import lzma
+
+        return lzma.LZMADecompressor
+    return None
+
+
+def decompressed(blocks: Iterable[bytes], name: str) -> Iterator[bytes]:
+    """The content of a gzip, bzip2, xz or plain stream. Reading it to the end checks its checksum."""
+    source, start = iter(blocks), b""
+    while len(start) < 6 and (block := next(source, b"")):
+        start += block
+    new = _decompressor(start)
+    if new is None:
+        yield from itertools.chain([start], source)
+        return
+    stream = new()
+    for block in itertools.chain([start], source):
+        while block or not (stream.eof or stream.needs_input):
+            if stream.eof:
+                # Another stream may follow, or padding.
+                if not (block := block.lstrip(b"\0")):
+                    break
+                stream = new()
+            try:
+                chunk = stream.decompress(block, _CHUNK)
+            except Exception as error:  # Each library has its own class.
+                raise BadArchive(name, f"it is damaged ({error})") from None
+            block = stream.unused_data if stream.eof else b""
+            yield chunk
+    if not stream.eof:
+        raise BadArchive(name, "it is truncated")
+
+
+def _read_ahead(chunks: Iterator[bytes]) -> Generator[bytes]:
+    """Run the producer on another core. It is idle again by the time that this generator is closed."""
+    pipe: queue.Queue[bytes | BaseException | None] = queue.Queue(maxsize=16)
+    closed = threading.Event()
+
+    def produce() -> None:
+        try:
+            for chunk in chunks:
+                if closed.is_set():
+                    return
+                pipe.put(chunk)
+            pipe.put(None)
+        except BaseException as error:
+            pipe.put(error)
+
+    producer = threading.Thread(target=produce, daemon=True)
+    producer.start()
+    try:
+        while (item := pipe.get()) is not None:
+            process.check_cancelled()
+            if isinstance(item, BaseException):
+                raise item
+            yield item
+    finally:
+        closed.set()
+        while producer.is_alive():
+            with contextlib.suppress(queue.Empty):
+                pipe.get_nowait()
+            producer.join(0.005)
+
+
+class _Reader:
+    """A file that only moves forward. tarfile reads the headers; member data bypasses it uncopied."""
+
+    def __init__(self, chunks: Iterator[bytes], name: str) -> None:
+        self._chunks, self._name = chunks, name
+        self._rest = memoryview(b"")
+        self._position = 0
+        self.last_read = b""
+
+    def views(self, size: int) -> Iterator[memoryview]:
+        while size > 0:
+            while not self._rest:
+                if (chunk := next(self._chunks, None)) is None:
+                    raise BadArchive(self._name, "it is truncated")
+                self._rest = memoryview(chunk)
+            view, self._rest = self._rest[:size], self._rest[size:]
+            self._position += len(view)
+            size -= len(view)
+            yield view
+
+    def read(self, size: int) -> bytes:
+        if size > _LARGEST_HEADER:
+            raise BadArchive(self._name, f"a header is larger than the limit of {_LARGEST_HEADER // MIB} MiB")
+        self.last_read = b"".join(self.views(size))
+        return self.last_read
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        for _ in self.views(position - self._position):
+            pass
+
+    def finish(self) -> None:
+        """tarfile takes a damaged header for the end, and stops short of gzip's checksum."""
+        for chunk in itertools.chain([self.last_read, bytes(self._rest)], self._chunks):
+            self._position += len(chunk)
+            if chunk.strip(b"\0") or self._position > LARGEST_TREE:
+                raise BadArchive(self._name, "it is damaged (a tar header is not valid)")
+
+
+class _Tree:
+    def __init__(self, root: Path, name: str) -> None:
+        self._root, self._name = os.path.realpath(root), name
+        self._links: dict[str, str] = {}
+        self._link_text = 0
+        self._last_folder = self._root
+
+    def _inside(self, member: str) -> str:
+        parts = [part for part in member.split("/") if part not in ("", ".")]
+        if member.startswith("/") or ".." in parts:
+            raise BadArchive(self._name, f"its member {member!r} lies outside the target")
+        return "/".join([self._root, *parts])
+
+    def add(self, member: tarfile.TarInfo, reader: _Reader) -> None:
+        path = self._inside(member.name)
+        folder = path if member.isdir() else os.path.dirname(path)
+        if path == self._root and not member.isdir():
+            raise BadArchive(self._name, "a member would replace the target")
+        if folder != self._last_folder:
+            os.makedirs(folder, exist_ok=True)
+            self._last_folder = folder
+        if member.isreg() and not member.issparse():
+            self._write(path, member, reader)
+        elif member.issym():
+            self._defer_link(path, member.linkname)
+        elif member.islnk():
+            self._hard_link(path, self._inside(member.linkname))
+        elif not member.isdir():
+            raise BadArchive(self._name, f"its member {member.name!r} is not a plain file, folder or link")
+
+    def _write(self, path: str, member: tarfile.TarInfo, reader: _Reader) -> None:
+        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if member.mode & 0o100 else 0o666
+        try:
+            descriptor = os.open(path, flags, mode)
+        except FileExistsError:
+            os.unlink(path)
+            descriptor = os.open(path, flags, mode)
+        try:
+            for view in reader.views(member.size):
+                while view:
+                    view = view[os.write(descriptor, view) :]
+            # make decides by these times whether a release tarball needs autoconf again.
+            os.utime(descriptor, (member.mtime, member.mtime))
+        except OSError as error:
+            error.filename = error.filename or path
+            raise
+        finally:
+            os.close(descriptor)
+
+    def _defer_link(self, path: str, target: str) -> None:
+        self._links[path] = target
+        self._link_text += len(path) + len(target)
+        if self._link_text > _MOST_LINK_TEXT:
+            raise BadArchive(self._name, f"its links' names pass the limit of {_MOST_LINK_TEXT // MIB} MiB")
+
+    def _hard_link(self, path: str, source: str) -> None:
+        if source in self._links:
+            self._defer_link(path, self._links[source])
+        elif not os.path.isfile(source):
+            raise BadArchive(self._name, f"its hard link {os.path.relpath(path, self._root)!r} has no target")
+        elif source != path:
+            Path(path).unlink(missing_ok=True)
+            files.link_or_copy(source, path)
+
+    def make_links(self, may_lead_out: bool) -> None:
+        for path, target in self._links.items():
+            if os.path.lexists(path):
+                shown = os.path.relpath(path, self._root)
+                raise BadArchive(self._name, f"a member would be written through its link {shown!r}")
+            os.symlink(target, path)
+        for path, target in {} if may_lead_out else self._links.items():
+            if os.path.isabs(target) or not Path(os.path.realpath(path)).is_relative_to(self._root):
+                shown = os.path.relpath(path, self._root)
+                raise BadArchive(self._name, f"its link {shown!r} leads outside the target, to {target!r}")
+
+
+def unpack(blocks: Iterable[bytes], target: Path, name: str, *, links_may_lead_out: bool = False) -> None:
+    """Unpack into `target`, which is emptied first. On failure the caller must not use it."""
+    files.remove(target)
+    target.mkdir(parents=True)
+    tree, total = _Tree(target, name), 0
+    with contextlib.closing(_read_ahead(decompressed(blocks, name))) as chunks:
+        reader = _Reader(chunks, name)
+        try:
+            archive = tarfile.TarFile(fileobj=cast(IO[bytes], reader))
+            for count, member in enumerate(iter(archive.next, None), 1):
+                archive.members.clear()  # type: ignore[attr-defined]
+                total += abs(member.size)
+                if count > MOST_MEMBERS:
+                    raise BadArchive(name, f"it has more than the limit of {MOST_MEMBERS:,} members")
+                if total > LARGEST_TREE:
+                    raise BadArchive(
+                        name, f"it unpacks to more than the limit of {format_size(LARGEST_TREE)}"
+                    )
+                tree.add(member, reader)
+        except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
+            raise BadArchive(name, f"it is damaged, or not a tar archive ({error})") from None
+        except (NotADirectoryError, IsADirectoryError, FileExistsError) as error:
+            raise BadArchive(name, f"two members claim {error.filename}") from None
+        reader.finish()
+    tree.make_links(links_may_lead_out)
+
+
+def check_whole(path: Path, name: str) -> None:
+    """Refuse a compressed file or zip whose own checksums do not hold."""
+    if not name.endswith((".zip", ".whl")):
+        for _ in decompressed(files.read_blocks(path), name):
+            process.check_cancelled()
+        return
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            damaged = archive.testzip()
+    except Exception as error:  # zipfile lets each decompressor's own class through.
+        damaged = str(error)
+    if damaged:
+        raise BadArchive(name, f"it is damaged or truncated ({damaged})")
+
+
+def anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    return member
+
+
+def pack(tree: Path, archive: Path) -> None:
+    """Uncompressed, as what we pack is mostly wheels and git's packs."""
+    with tarfile.open(archive, "w", format=tarfile.GNU_FORMAT) as tar:
+        tar.add(tree, ".", filter=anonymous)
