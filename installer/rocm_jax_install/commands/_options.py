@@ -1,0 +1,48 @@
+"""Options that several commands share."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from rocm_jax_install.errors import BadInput
+from rocm_jax_install.prefix import Prefix
+from rocm_jax_install.surroundings import user_variables
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+prefix_option = click.option(
+    "--prefix", metavar="DIR", type=click.Path(), help="The install's folder. [default: $PRIMUS_JAX_BASE]"
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+mirror_option = click.option(
+    "--mirror",
+    "mirror_rules",
+    metavar="FROM=TO",
+    multiple=True,
+    help="Rewrite a URL prefix, for downloads, indexes and git. `pypi=URL` replaces PyPI. Repeatable.",
+)
+cache_option = click.option(
+    "--cache", metavar="DIR", type=click.Path(), help="Share downloads and builds with other prefixes here."
+)
+offline_option = click.option("--offline", is_flag=True, help="Use no network; fail if something is missing.")
+
+
+def absolute(path: str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def optional_prefix(option: str | None, *, changes_it: bool = False) -> Prefix | None:
+    """A command that changes nothing also takes the prefix whose env.sh is active."""
+    named = option or user_variables().get("PRIMUS_JAX_BASE")
+    named = named or (None if changes_it else os.environ.get("PRIMUS_JAX_BASE"))
+    return Prefix(absolute(named)) if named else None
+
+
+def find_prefix(option: str | None, *, changes_it: bool = False) -> Prefix:
+    if prefix := optional_prefix(option, changes_it=changes_it):
+        return prefix
+    example = os.environ.get("PRIMUS_JAX_BASE") or "~/jax-stack"
+    raise BadInput("No prefix was named", hint=f"Add --prefix {example}, or set PRIMUS_JAX_BASE.")

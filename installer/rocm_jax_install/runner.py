@@ -1,0 +1,250 @@
+"""An install from top to bottom: preflight, decide, assemble, verify, switch."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rocm_jax_install import choose, console, files, lock, plan, surroundings, upkeep, verification
+from rocm_jax_install.choose import Request
+from rocm_jax_install.errors import BadInput
+from rocm_jax_install.fetching import mirrors
+from rocm_jax_install.fetching.cache import Cache
+from rocm_jax_install.host import preflight, resources
+from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.plan import Plan
+from rocm_jax_install.prefix import Generation, Memory, Prefix
+
+if TYPE_CHECKING:
+    from rocm_jax_install.bundle import Bundle
+    from rocm_jax_install.toolbox import Toolbox
+
+
+@dataclass(frozen=True)
+class Outcome:
+    generation: Generation
+    record: Installed
+    switched: bool = False
+    verified: bool = False
+    seconds: Mapping[str, float] = field(default_factory=dict)
+
+
+def active_record(prefix: Prefix) -> Installed | None:
+    return generation.record() if (generation := prefix.active()) else None
+
+
+def cache_for(request: Request) -> Cache:
+    shared = request.cache or request.prefix.state().cache
+    if shared and os.path.lexists(shared) and not os.path.isdir(shared):
+        raise BadInput(f"--cache: {shared} is not a folder")
+    return Cache(request.prefix.cache, Path(shared) if shared else None)
+
+
+def mirrors_for(request: Request, manifest_rules: Mapping[str, str]) -> dict[str, str]:
+    return mirrors.normalised({**manifest_rules, **(request.mirrors or request.prefix.state().mirrors)})
+
+
+def jobs_for(request: Request, user: Mapping[str, str]) -> int:
+    text = user.get("MAX_JOBS", "")
+    if text and not request.jobs and not (text.isdecimal() and int(text)):
+        raise BadInput(f"MAX_JOBS must be a positive number, not `{text}`")
+    return request.jobs or (int(text) if text else resources.jobs_that_fit())
+
+
+def forced_stages(request: Request, stages: list[str]) -> set[str]:
+    return set() if not request.force else set(stages) if "all" in request.words else set(request.named)
+
+
+def make_plan(request: Request, user: Mapping[str, str], bundle: "Bundle | None" = None) -> Plan:
+    """Uses no network and writes nothing, so it is also the dry run."""
+    request.prefix.check_ours()
+    record = active_record(request.prefix)
+    if bundle:
+        target = bundle.target(request, record, user)
+    else:
+        target = choose.choose(request, *choose.load_manifest(request, record), record, user)
+    mirrors_for(request, target.release.mirrors)
+    return plan.make(target, record, cache_for(request), forced_stages(request, list(target.stages)))
+
+
+def check_host(planned: Plan, user: Mapping[str, str], *, builds: bool = True) -> None:
+    target, needs = planned.target, planned.host_needs(builds=builds)
+    preflight.enforce(
+        [
+            *preflight.check_platform(target.release.host, target.python),
+            *preflight.check_tools(needs, target.python, surroundings.clean(user)),
+            *preflight.check_space(needs, target.prefix.path, surroundings.scratch_path(target.prefix, user)),
+        ]
+    )
+
+
+@contextlib.contextmanager
+def toolbox(
+    request: Request, user: Mapping[str, str], manifest_rules: Mapping[str, str], libraries: list[str]
+) -> Iterator["Toolbox"]:
+    """For the holder of the prefix's lock."""
+    from rocm_jax_install.toolbox import Toolbox
+
+    tools = Toolbox(
+        request.prefix,
+        remember(request),
+        user,
+        rules=mirrors_for(request, manifest_rules),
+        cache=cache_for(request),
+        offline=request.offline,
+        accepted_digests=request.accepted_digests,
+        libraries=libraries,
+    )
+    try:
+        yield tools
+    except BaseException:
+        tools.tidy(keep_builds=True)
+        raise
+    tools.tidy(keep_builds=False)
+
+
+def _to_remember(request: Request) -> dict[str, object]:
+    rules = {"mirrors": mirrors.without_credentials(request.mirrors)} if request.mirrors else {}
+    return {**rules, **({"cache": str(request.cache)} if request.cache else {})}
+
+
+def remember(request: Request) -> Memory:
+    memory = Memory(request.prefix)
+    memory.update(**_to_remember(request))
+    return memory
+
+
+def _wants_verification(request: Request, record: Installed, user: Mapping[str, str]) -> bool:
+    asked = "verify" in request.words or request.train
+    return request.verify and (asked or verification.is_due(record, user))
+
+
+def install(request: Request, user: Mapping[str, str], bundle: "Bundle | None" = None) -> Outcome:
+    prefix = request.prefix
+    jobs = jobs_for(request, user)
+    planned, before = make_plan(request, user, bundle), prefix.active()
+    if before and not (planned.makes_generation or request.update or lock.holder(prefix)):
+        record, state = before.record(), prefix.state()
+        news = state != state.model_copy(update=_to_remember(request)) and files.can_write(prefix.path)
+        if not (news or _wants_verification(request, record, user)):
+            prefix.make_requested_links(user)
+            return Outcome(before, record)
+    prefix.check_writable()
+    if planned.makes_generation:
+        check_host(planned, user, builds=bundle is None)
+    if not prefix.state_path.exists() and prefix.path.is_dir() and any(prefix.path.glob("[!.]*")):
+        console.say(
+            f"{prefix.path} holds other files, which stay as they are. An empty --prefix keeps them apart."
+        )
+    with lock.writing(prefix):
+        if prefix.active() != before:
+            planned = make_plan(request, user, bundle)
+        target = planned.target
+        with toolbox(request, user, target.release.mirrors, target.choices.python_libraries) as tools:
+            outcome = _install_locked(request, planned, tools, jobs, bundle)
+        prefix.mend_links()
+    prefix.make_requested_links(user)
+    return replace(outcome, seconds=tools.seconds)
+
+
+def _install_locked(
+    request: Request, planned: Plan, tools: "Toolbox", jobs: int, bundle: "Bundle | None"
+) -> Outcome:
+    from rocm_jax_install import assemble, decide
+    from rocm_jax_install.python import bytecode, carry_over
+    from rocm_jax_install.work import Work
+
+    prefix = request.prefix
+    active, record = prefix.active(), active_record(prefix)
+    upkeep.remove_leftovers(prefix)
+    if bundle and planned.makes_generation:
+        bundle.unpack(tools)
+    target = decide.settle(planned.target, tools, update=request.update)
+    final = plan.make(target, record, tools.cache, forced_stages(request, list(target.stages)))
+    if active and record and not (final.makes_generation or request.update):
+        return (
+            _verify_active(request, active, tools)
+            if _wants_verification(request, record, tools.user)
+            else Outcome(active, record)
+        )
+    if final.host_needs() != planned.host_needs(builds=bundle is None):
+        check_host(final, tools.user)
+    candidate = prefix.generation(max((each.number for each in prefix.generations()), default=0) + 1)
+    work = Work(target, tools, candidate, jobs)
+    try:
+        previous = None if request.update or bundle else assemble.previous_lock(work, record)
+        made = assemble.Assembler(final, work).assemble(
+            previous, parent=active.number if active else None, afresh=request.update
+        )
+        if active and record and not final.makes_generation and made.packages == record.packages:
+            return Outcome(active, record)
+        inherited = False
+        if active and record:
+            with tools.step(assemble.PACKAGES, f"carrying over from generation {active.number}") as step:
+                if request.carry_over:
+                    carry_over.carry_over(active, record, candidate, made.excluded, tools.uv, step)
+                inherited = bytecode.inherit(active, candidate, tools.env, step)
+            assemble.report_left_checkouts(work, record)
+        if request.verify:
+            made = _verified(request, candidate, made, tools)
+        elif made.imports and not inherited:
+            with tools.step("bytecode", "importing the main modules once") as step:
+                bytecode.warm_up(candidate, made.imports, tools.env, step)
+        with tools.step("manifest", f"making generation {candidate.number} the active one"):
+            files.flush_file_system(candidate.path)
+            made.write(candidate.record_path)
+            prefix.switch_to(candidate)
+    finally:
+        if not candidate.complete and candidate.path.exists():
+            tools.stop_children()
+            with contextlib.suppress(OSError):
+                files.discard(candidate.path)
+    return Outcome(candidate, made, switched=True, verified=request.verify)
+
+
+def _verified(request: Request, generation: Generation, record: Installed, tools: "Toolbox") -> Installed:
+    """A failed generation keeps its record, and stays for inspection without ever being activated."""
+    with tools.step("verify", f"checking generation {generation.number}") as step:
+        result = verification.verify(
+            generation,
+            record,
+            tools.user,
+            tools.uv.folder,
+            step,
+            train=request.train,
+            timeout=request.verify_timeout,
+            owner=request.prefix.identity,
+        )
+        record = verification.with_result(record, result)
+        if generation.complete or result.status == "failed":
+            record.write(generation.record_path)
+        verification.require_not_failed(result, generation)
+    return record
+
+
+def _verify_active(request: Request, generation: Generation, tools: "Toolbox") -> Outcome:
+    return Outcome(generation, _verified(request, generation, generation.record(), tools), verified=True)
+
+
+def verify_only(request: Request, user: Mapping[str, str]) -> Outcome:
+    """Verify what is there, as it is. Whoever cannot write the prefix gets the verdict, unrecorded."""
+    prefix = request.prefix
+    generation = prefix.require_active()
+    if files.can_write(prefix.path):
+        with lock.writing(prefix), toolbox(request, user, {}, []) as tools:
+            return _verify_active(request, prefix.require_active(), tools)
+    scratch, record = surroundings.scratch_path(prefix, user), generation.record()
+    surroundings.make_private(scratch)
+    try:
+        with console.step("verify", f"checking generation {generation.number}") as step:
+            result = verification.verify(
+                generation, record, user, scratch, step, train=request.train, timeout=request.verify_timeout
+            )
+            verification.require_not_failed(result, generation)
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.rmdir()
+    console.say(f"The result is not recorded, as {prefix.path} is not yours to write.")
+    return Outcome(generation, record.model_copy(update={"verification": result}), verified=True)

@@ -1,0 +1,23 @@
+"""What Primus would otherwise install at launch, and the pins that AMD's image applies last."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rocm_jax_install.stage import Stage
+
+if TYPE_CHECKING:
+    pass
+
+
+class JaxRequirements(Stage):
+    """The primus stage reads the requirements file, as the checkout is its own."""
+
+    name = "jaxreqs"
+    summary = "What Primus needs at launch, and the release's late pins"
+    needs = ("venv", "primus")
+    part = "jaxreqs"
+
+    def settings(self) -> dict[str, str]:
+        file = {"requirements": self.release.primus.requirements} if self.release.primus else {}
+        return {**file, **super().settings()}

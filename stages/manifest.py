@@ -1,0 +1,41 @@
+"""env.sh and the record. The assembler writes them for every generation; this says when they are stale."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rocm_jax_install import files
+from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.prefix import Generation
+from rocm_jax_install.stage import Stage
+
+if TYPE_CHECKING:
+    pass
+
+
+class Manifest(Stage):
+    name = "manifest"
+    summary = "env.sh and installed.json"
+
+    def settings(self) -> dict[str, str]:
+        environment, choices = self.release.environment, self.target.choices
+        paths = {name: ":".join(entries) for name, entries in environment.paths.items()}
+        return {
+            "release": self.release.name,
+            "release file": choices.release or "(its own copy)",
+            "targets": ";".join(self.target.arch),
+            "chosen TensorFlow": choices.tensorflow or "(the release's)",
+            "Python's libraries": ":".join(choices.python_libraries),
+            **{f"${name}": value for name, value in environment.defaults.items()},
+            **{f"${name} (fixed)": value for name, value in environment.fixed.items()},
+            **{f"${name} (path)": value for name, value in paths.items()},
+            "other variables": files.key_of([environment.build_paths, environment.unset]),
+        }
+
+    def check(self, generation: Generation, record: Installed) -> str | None:
+        script = generation.env_script
+        return (
+            None
+            if script.exists() and files.sha256_of(script) == record.files["env.sh"]
+            else "env.sh was changed"
+        )

@@ -1,0 +1,118 @@
+"""TensorFlow built from ROCm's fork, whose LLVM does not clash with ROCm's in data-loading workers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rocm_jax_install import files, process, runpaths
+from rocm_jax_install.console import Step
+from rocm_jax_install.host import resources
+from rocm_jax_install.host.preflight import Needs
+from rocm_jax_install.manifests import schema
+from rocm_jax_install.manifests.record import Component
+from rocm_jax_install.manifests.schema import Download, Source
+from rocm_jax_install.stages.extension import only_wheel
+from rocm_jax_install.stages.tf_cpu_fix import TensorFlowWheel
+from rocm_jax_install.store import Entry, Facts, Inputs
+
+if TYPE_CHECKING:
+    from rocm_jax_install.python.requirements import Wanted
+    from rocm_jax_install.work import Work
+
+
+_WHEELS = "bazel-bin/tensorflow/tools/pip_package/wheel_house"
+
+
+class TensorFlowSource(TensorFlowWheel):
+    name = "tf_source"
+    summary = "TensorFlow for the CPU, built with Bazel"
+    compiles = True
+    # Bazel checks the digest of every output before it trusts one.
+    resumes_after_kill = True
+
+    @property
+    def spec(self) -> schema.TensorFlow:
+        assert self.release.tensorflow is not None
+        return self.release.tensorflow
+
+    def sources(self) -> list[Source]:
+        return [self.spec.source] if self.spec.source else []
+
+    def downloads(self) -> list[Download]:
+        return [self.spec.bazelisk] if self.spec.bazelisk else []
+
+    def inputs(self) -> Inputs:
+        python = self.target.python
+        return {
+            "commit": self.target.commit(self.sources()[0]),
+            "python": python.abi,
+            "glibc": python.glibc,
+            "recipe": "1",
+        }
+
+    def host_needs(self, *, building: bool) -> Needs:
+        if not building:
+            return Needs()
+        return Needs(("git", "g++", "zip", "unzip"), ("C++ headers",), disk_gb=1, scratch_gb=40, memory_gb=16)
+
+    def prepare(self, work: Work) -> Wanted:
+        from rocm_jax_install.python.requirements import Wanted
+
+        # The released wheel of the same version says which dependencies ours has.
+        return Wanted(built=["tensorflow-cpu"])
+
+    def fetch(self, work: Work, step: Step) -> None:
+        from rocm_jax_install.stages import llvm_archive
+
+        folder, bazelisk = work.folder(self), self.downloads()[0]
+        fetched = work.tools.downloader.fetch(bazelisk.url, bazelisk.sha256, step)
+        files.write_atomically(folder / "bazel", fetched.path.read_bytes(), 0o755)
+        self._facts = {f"bazelisk_{name}": value for name, value in fetched.facts().items()}
+        work.fetch_source(self, self.sources()[0], step)
+        (folder / "distdir").mkdir(exist_ok=True)
+        if self.release.fixups.llvm_archive and self.spec.llvm_repository:
+            self._facts |= llvm_archive.provide(work, self.spec.llvm_repository, folder, step)
+
+    def build(self, work: Work, step: Step, out: Path) -> Facts:
+        folder = work.folder(self)
+        source = folder / "source"
+        env = work.build_variables(self)
+        env |= {name: value for name, value in work.tools.user.items() if name.startswith("BAZELISK_")}
+        env.setdefault("BAZELISK_HOME", str(self.target.prefix.cache / "bazelisk"))
+        bazel: list[str | Path] = [folder / "bazel", f"--output_user_root={folder / 'output'}"]
+        memory = resources.memory_bytes()
+        arguments = [
+            "build",
+            "//tensorflow/tools/pip_package:wheel",
+            "--repo_env=WHEEL_NAME=tensorflow_cpu",
+            f"--repo_env=HERMETIC_PYTHON_VERSION={self.target.python.minor}",
+            f"--distdir={folder / 'distdir'}",
+            f"--jobs={work.jobs}",
+            # Bazel would count the machine's memory, not our cgroup's.
+            *([f"--local_resources=memory={memory * 3 // 4 >> 20}"] if memory else []),
+        ]
+        work.compile(self, [*bazel, *arguments], source, env, step)
+        # Its server would hold gigabytes through the next build. After a failure, the run's end stops it.
+        process.run([*bazel, "shutdown"], env=env, cwd=source, step=step, timeout=120, check=False)
+        wheel = only_wheel(source / _WHEELS, "tensorflow_cpu-*.whl")
+        relocation = replace(work.relocation(self.target.site_packages, {}), always=())
+        built = runpaths.relocate_wheel(wheel, out, relocation, env, step)
+        return {**work.source_facts(self.sources()[0]), **self._facts, "sha256": files.sha256_of(built)}
+
+    def components(self, work: Work, entry: Entry | None) -> dict[str, Component]:
+        assert entry is not None
+        reason = "the released wheel's LLVM clashes with ROCm's"
+        built = work.package_component("tensorflow-cpu", reason).model_copy(
+            update={"commit": entry.facts["commit"]}
+        )
+        components = {"tensorflow": built}
+        for tool in ("bazelisk", "llvm"):
+            facts = {
+                k.removeprefix(f"{tool}_"): v for k, v in entry.facts.items() if k.startswith(f"{tool}_")
+            }
+            if facts:
+                facts = {"route": "prebuilt", "reason": "used to build TensorFlow", **facts}
+                components[tool] = Component.model_validate(facts)
+        return components

@@ -1,0 +1,73 @@
+"""The venv itself, and the packages that belong to no other stage."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rocm_jax_install import files
+from rocm_jax_install.host.preflight import Needs
+from rocm_jax_install.manifests.record import Activation, Component, Installed
+from rocm_jax_install.prefix import Generation
+from rocm_jax_install.python import site
+from rocm_jax_install.stage import Stage
+from rocm_jax_install.store import Entry
+from rocm_jax_install.text import MIB, read_text
+
+if TYPE_CHECKING:
+    from rocm_jax_install.work import Work
+
+
+class Venv(Stage):
+    name = "venv"
+    summary = "Python, pip and the manifest's own [packages]"
+    needs = ()
+    part = "packages"
+
+    def settings(self) -> dict[str, str]:
+        python, lock = self.target.python, self.target.manifest.lock_path
+        rules = [self.release.python.model_dump(exclude={"lock"}), lock and read_text(lock, 16 * MIB)]
+        return {
+            "Python": f"{python.minor} at {python.path or '(to be downloaded)'}",
+            "prefix": str(self.target.prefix.path),
+            "resolution rules": files.key_of(rules),
+            **super().settings(),
+        }
+
+    def host_needs(self, *, building: bool) -> Needs:
+        return Needs(memory_gb=2)
+
+    def check(self, generation: Generation, record: Installed) -> str | None:
+        if not generation.python.exists():
+            return "its Python is gone"
+        changes = list(site.drift(generation.site_packages, record))
+        return "; ".join(changes[:3]) + ("; and more" if changes[3:] else "") or None
+
+    def activation(self, generation: Generation, entry: Entry | None) -> Activation:
+        libraries = list(self.target.python.library_folders)
+        return Activation(
+            fixed={
+                "PRIMUS_JAX_BASE": str(self.target.prefix.path),
+                "VENV_DIR": str(generation.venv),
+                "VIRTUAL_ENV": str(generation.venv),
+                "WORKSPACE_DIR": str(generation.path),
+            },
+            paths={
+                "PATH": [str(generation.venv / "bin")],
+                **({"LD_LIBRARY_PATH": libraries} if libraries else {}),
+            },
+            unset=["PYTHONHOME"],
+        )
+
+    def components(self, work: Work, entry: Entry | None) -> dict[str, Component]:
+        python = self.target.python
+        assert python.path is not None
+        origin = (
+            "downloaded by uv"
+            if python.path.is_relative_to(self.target.prefix.pythons)
+            else "found on the host"
+        )
+        return {
+            "python": Component(
+                version=python.version, url=python.path.as_uri(), route="prebuilt", reason=origin
+            )
+        }
