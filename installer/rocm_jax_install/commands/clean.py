@@ -1,0 +1,41 @@
+import contextlib
+
+import click
+
+from rocm_jax_install import console, files, lock, upkeep
+from rocm_jax_install.commands._options import find_prefix, json_option, prefix_option
+from rocm_jax_install.surroundings import user_variables
+from rocm_jax_install.text import format_size
+
+
+@click.command("clean", short_help="Delete old generations and unused builds.")
+@prefix_option
+@click.option(
+    "--keep", type=click.IntRange(0), default=0, metavar="N", help="Keep N generations beside the active one."
+)
+@click.option("--downloads", is_flag=True, help="Also empty the prefix's own cache.")
+@click.option("--dry-run", is_flag=True, help="Only show what would go.")
+@json_option
+def command(prefix: str | None, keep: int, downloads: bool, dry_run: bool, as_json: bool) -> None:
+    """Delete the generations that are not active, the builds that only they use, and scratch.
+
+    Jobs on other nodes are invisible from here, so first let those that use an old generation end.
+    Checkouts are yours, and are never deleted.
+    """
+    place = find_prefix(prefix, changes_it=True)
+    if not place.state_path.exists():
+        place.check_ours()
+        place.require_active()
+    with contextlib.nullcontext() if dry_run else lock.writing(place):
+        garbage = upkeep.find_garbage(place, user_variables(), keep=keep, cache=downloads)
+        size = garbage.size()
+        for path in [] if dry_run else garbage.paths:
+            files.discard(path)
+    if as_json:
+        console.emit_json({"paths": list(map(str, garbage.paths)), "bytes": size, "deleted": not dry_run})
+    elif garbage.paths:
+        console.emit("\n".join(map(str, garbage.paths)))
+    for generation in garbage.spared:
+        console.say(f"{generation.path} stays, as it holds files of yours.")
+    freed = f"{'Would free' if dry_run else 'Freed'} {format_size(size)}."
+    console.say(freed if garbage.paths else "Nothing to clean.")
