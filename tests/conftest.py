@@ -1,0 +1,74 @@
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import filelock
+import pytest
+from hypothesis import HealthCheck, settings
+
+from cli import ROOT, environment
+from sites import Site
+from standins import Server, World
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """once(name, make) calls make(folder) in one worker only, and returns the folder in all."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
+
+    def once(name, make):
+        with filelock.FileLock(base / f"{name}.lock"):
+            if not (base / f"{name}.done").exists():
+                make(base / name)
+                (base / f"{name}.done").touch()
+        return base / name
+
+    return once
+
+
+@pytest.fixture(scope="session")
+def world(once):
+    return World.open(once("world", World.build))
+
+
+@pytest.fixture
+def server(world):
+    with Server(world) as server:
+        yield server
+
+
+@pytest.fixture
+def site(world, server, tmp_path):
+    """An empty prefix, a home and a scratch folder, beside stand-ins for AMD's servers."""
+    with Site(world, server, tmp_path) as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def cpu_prefix(once):
+    """One real install of the cpu release, by the README's command. Tests must not change it.
+
+    RJI_TEST_CPU_PREFIX names a ready one, to save the minutes while working on a test.
+    """
+    if ready := os.environ.get("RJI_TEST_CPU_PREFIX"):
+        return Path(ready)
+
+    def install(prefix):
+        shutil.rmtree(prefix, ignore_errors=True)
+        command = [ROOT / "rocm-jax-install", "all", "--prefix", prefix, "--cpu"]
+        done = subprocess.run(command, env=environment(), cwd="/", capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
+    return once("cpu", install)
+
+
+@pytest.fixture(scope="session")
+def cpu_python(cpu_prefix):
+    return (cpu_prefix / "venv").resolve() / "bin/python"
