@@ -44,7 +44,8 @@ class _Source:
 
 def report(paths: Sequence[Path], names: Sequence[str], setting: Setting) -> Result:
     """Each log is one sweep. `names`, if given, has a sweep's name for each."""
-    result = Result(title=_printable(", ".join(map(_label, paths))), created=outputs.now())
+    title = " and ".join(map(_label, paths)) if len(paths) <= 2 else f"{len(paths)} logs"
+    result = Result(title=_printable(title), created=outputs.now())
     sources = [source for path in paths for source in _sources(path, result)]
     if names and len(names) != len(sources):
         raise BadInput(f"There are {len(sources)} logs and {len(names)} --sweep names; give one for each log")
@@ -141,8 +142,9 @@ def _name(path: Path, log: RunLog, limits: Thresholds | None, log_count: int) ->
     own = shape.name if shape != sweeps.Shape() else _label(path)
     if limits is None:
         return own
-    if by_file := limits.name_of(path.name) or limits.name_of(path.stem) or limits.name_of(own):
-        return by_file
+    for guess in (path.name, path.stem, f"{own},LOG={path.name}", own):
+        if found := limits.name_of(guess):
+            return found
     if len(limits.cells) == 1:
         (only,) = limits.cells
         if _contradicts(sweeps.label(only), shape):
@@ -190,8 +192,10 @@ def _gaps(log: RunLog, hardware: Hardware, precision_missing: bool) -> list[str]
 
 def _tell_apart(runs: list[Run]) -> None:
     """Logs of the same settings get the same name, which must not stand for two sweeps."""
-    taken: dict[str, int] = {}
+    groups: dict[str, list[Run]] = {}
     for run in runs:
-        count = taken[sweeps.canonical(run.name)] = taken.get(sweeps.canonical(run.name), 0) + 1
-        if count > 1:
-            run.name = f"{run.name},RUN={count}"
+        groups.setdefault(sweeps.canonical(run.name), []).append(run)
+    for group in (group for group in groups.values() if len(group) > 1):
+        files = [os.path.basename(run.log or STDIN) for run in group]
+        for number, (run, file) in enumerate(zip(group, files, strict=True), 1):
+            run.name += f",LOG={file}" if len(set(files)) == len(files) else f",RUN={number}"

@@ -43,7 +43,7 @@ class RunLog:
         self.last_step: int | None = None
         self._head: list[str] = []
         self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
-        self._lines = self._repeats = self._restarts = 0
+        self._lines = self._repeats = self._restarts = self._damaged = 0
         self._rank: int | None = None
         self._shared = self._cut_off = False
         # A step waits here, as it may be logged again; then the later line counts.
@@ -91,8 +91,9 @@ class RunLog:
         """What was left out, and why."""
         remarks = {
             f"several ranks share this log; the steps of rank {self._rank} are used": self._shared,
-            f"{self._repeats} step lines repeat a step; each step counts once": self._repeats,
+            f"step lines that repeat a step, and count once: {self._repeats}": self._repeats,
             f"the log holds {self._restarts + 1} runs or restarts; the last is used": self._restarts,
+            f"step lines that are damaged, and are left out: {self._damaged}": self._damaged,
             "the last line is cut off, and is left out": self._cut_off,
         }
         return [text for text, applies in remarks.items() if applies]
@@ -133,6 +134,8 @@ class RunLog:
             if found:
                 self._figures_line = line
                 self._take(found, split_prefix(line)[0] or 0, line)
+            elif "completed step:" in line or '"learning/loss"' in line:
+                self._damaged += 1
 
     def _take(self, found: Step | Evaluation, rank: int, line: str) -> None:
         finite = found.finite if isinstance(found, Step) else math.isfinite(found.loss)
