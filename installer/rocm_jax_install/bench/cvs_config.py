@@ -1,7 +1,5 @@
 """Reads a CVS `jaxmaxtext` config, in either layout, into a suite."""
 
-
-
 import getpass
 import re
 from collections.abc import Iterator

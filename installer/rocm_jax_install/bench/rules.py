@@ -1,7 +1,5 @@
 """The check blocks of a CVS config, with CVS's defaults. Both layouts share them."""
 
-
-
 import re
 from typing import Any, Literal
 

@@ -1,23 +1,21 @@
 """The options and the ending that `bench` and `report` share."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import click
 
 from rocm_jax_install import console
+from rocm_jax_install.commands._options import Command, json_option
 
 if TYPE_CHECKING:
     from rocm_jax_install.bench.outputs import Outputs
     from rocm_jax_install.bench.result import Result
 
-F = TypeVar("F", bound=Callable[..., object])
-
 PATH = click.Path(path_type=Path)
 
 
-def result_options(command: F) -> F:
+def result_options(command: Command) -> Command:
     options = [
         click.option("--thresholds", metavar="FILE", type=PATH, help="Gate by this CVS thresholds file."),
         click.option(
@@ -40,7 +38,7 @@ def result_options(command: F) -> F:
         click.option(
             "--perf-csv", metavar="FILE", type=PATH, help="Append MAD's rows here, not to perf.csv in --out."
         ),
-        click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables."),
+        json_option,
     ]
     for option in reversed(options):
         command = option(command)

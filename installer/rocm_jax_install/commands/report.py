@@ -15,19 +15,19 @@ from rocm_jax_install.errors import BadInput
     "names",
     metavar="NAME",
     multiple=True,
-    help="The sweep that a log belongs to; once for each log. Default: found from the log's own settings.",
+    help="The sweep that a log belongs to; once for each log. [default: by its settings]",
 )
 @click.option("--config", metavar="FILE", type=PATH, help="Take thresholds and checks from this CVS config.")
 @click.option(
     "--gpu", metavar="MODEL", help="The GPU that trained, such as mi300x, for the share of its peak."
 )
 @click.option("--nodes", metavar="N", type=click.IntRange(1), help="For totals, if the log does not say.")
-@click.option("--gpus-per-node", metavar="N", type=click.IntRange(1), help="With --nodes. Default: 8.")
+@click.option("--gpus-per-node", metavar="N", type=click.IntRange(1), help="With --nodes. [default: 8]")
 @click.option(
     "--out",
     metavar="DIR",
     type=PATH,
-    help="The folder for the files. Default: a new ./report-TIME, or with --json no files.",
+    help="The folder for the files. [default: ./report-TIME; with --json, no files]",
 )
 @result_options
 def command(

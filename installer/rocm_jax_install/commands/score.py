@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from rocm_jax_install import console
+from rocm_jax_install.commands._options import json_option
 from rocm_jax_install.errors import Failure
 from rocm_jax_install.text import format_table
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     help="Check convergence against these reference points, and take the factor from them. "
     "Without it, the factor is that of DIR/scaling.json, else 1.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def command(folder: Path, rcps: Path | None, as_json: bool) -> None:
     """Score MLPerf Training result logs.
 
