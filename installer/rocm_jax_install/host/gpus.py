@@ -11,6 +11,7 @@ from rocm_jax_install import process
 from rocm_jax_install.errors import BadInput
 from rocm_jax_install.host import gpu_models
 
+AMD_VENDOR = "0x1002"
 TOPOLOGY = "sys/class/kfd/kfd/topology/nodes"
 VISIBILITY_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 

@@ -125,8 +125,24 @@ def check_space(needs: Mapping[str, Needs], prefix: Path, scratch: Path) -> Iter
         yield Finding("warning", f"{scratch} is on {kind}, where builds trip", "Set SRC_DIR to a local disk.")
     limit = resources.memory_bytes()
     if limit and limit < memory:
-        message = f"{format_size(limit)} of memory is ours to use; this may take {format_size(memory)}"
+        message = f"{format_size(limit)} of memory is ours to use; a build may take {format_size(memory)}"
         yield Finding("error" if limit < _LEAST_MEMORY else "warning", message, "Ask the scheduler for more.")
+
+
+def check_install(
+    wanted: Host,
+    python: Interpreter,
+    needs: Mapping[str, Needs],
+    env: Mapping[str, str],
+    prefix: Path,
+    scratch: Path,
+) -> list[Finding]:
+    """Everything that an install asks of the host. `doctor` shows these; an install enforces them."""
+    return [
+        *check_platform(wanted, python),
+        *check_tools(needs, python, env),
+        *check_space(needs, prefix, scratch),
+    ]
 
 
 def enforce(findings: Iterable[Finding]) -> None:

@@ -1,0 +1,74 @@
+"""`doctor`: is this host fit?"""
+
+import os
+from pathlib import Path
+
+import click
+
+from rocm_jax_install import console
+from rocm_jax_install.commands import _options
+from rocm_jax_install.errors import BadInput
+
+
+@click.command()
+@_options.prefix_option
+@click.option(
+    "--release",
+    metavar="NAME|FILE",
+    help="The release to be fit for. [default: the prefix's own, else v26.5]",
+)
+@click.option("--cpu", is_flag=True, help="Short for --release cpu.")
+@click.option("--arch", metavar="LIST", help="Check this host as one that installs for other nodes' GPUs.")
+@click.option("--python", metavar="PATH", help="The interpreter that an install would use.")
+@click.option(
+    "--sysroot",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False),
+    help="Read /sys, /proc and /dev under DIR, to look at a captured host.",
+)
+@click.option(
+    "--report",
+    metavar="FILE",
+    type=click.Path(dir_okay=False),
+    help="Also write a redacted .tar.gz to attach to a bug report.",
+)
+@click.option("--verbose", "-v", is_flag=True, help="Also list every flag and variable, and who set it.")
+@_options.json_option
+def command(
+    prefix: str | None,
+    release: str | None,
+    cpu: bool,
+    arch: str | None,
+    python: str | None,
+    sysroot: str | None,
+    report: str | None,
+    verbose: bool,
+    as_json: bool,
+) -> int:
+    """Check that this host, and the prefix if there is one, are fit to train.
+
+    Needs no root and no install, and changes nothing. Exits with 3 if the host is unfit, and with 1 if the
+    environment is. Warnings leave the status at 0.
+    """
+    from rocm_jax_install.health import presentation
+    from rocm_jax_install.health.examination import examine
+    from rocm_jax_install.health.machine import LIVE, captured_root
+    from rocm_jax_install.health.subject import find_subject
+
+    if cpu and release not in (None, "cpu"):
+        raise BadInput("--cpu and --release name two releases")
+    root = captured_root(_options.absolute(sysroot)) if sysroot else LIVE
+    # A capture of another host has nothing to do with the prefix that this shell happens to use.
+    place = _options.optional_prefix(prefix) if prefix or root == LIVE else None
+    subject = find_subject(place, "cpu" if cpu else release, arch, python, on_this_host=root == LIVE)
+    examination = examine(root, os.environ, subject)
+    if as_json:
+        console.emit_json(presentation.as_data(examination))
+    else:
+        console.emit(presentation.as_text(examination, verbose=verbose))
+    if report:
+        from rocm_jax_install.health.report import write_report
+
+        names = write_report(Path(report), examination, place)
+        console.say(f"Wrote {report}, with secrets masked. It holds: {', '.join(names)}.")
+    return examination.exit_code

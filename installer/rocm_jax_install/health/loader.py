@@ -1,0 +1,172 @@
+"""Resolves shared libraries as glibc's loader would, without running any of them."""
+
+import collections
+import functools
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from elftools.common.exceptions import ELFError
+from elftools.construct import ConstructError
+from elftools.elf.elffile import ELFFile
+
+from rocm_jax_install import process
+
+_DEFAULT_FOLDERS = ("/lib64", "/usr/lib64", "/lib/{}-linux-gnu", "/usr/lib/{}-linux-gnu", "/lib", "/usr/lib")
+_WEAK = 2
+
+
+@dataclass(frozen=True)
+class Library:
+    path: Path
+    machine: str
+    soname: str
+    needed: Sequence[str]
+    rpath: Sequence[str]
+    runpath: Sequence[str]
+    defines: frozenset[str]
+    # The symbol versions that it requires, as (library, version).
+    requires: Sequence[tuple[str, str]]
+
+
+def _sections(elf: Any, kinds: Sequence[str]) -> dict[str, Any]:
+    """`iter_sections` would parse every hash table, which takes seconds in a large library."""
+    found = {}
+    for index in range(elf.num_sections()):
+        elf.stream.seek(elf["e_shoff"] + index * elf["e_shentsize"])
+        if (kind := elf.structs.Elf_Shdr.parse_stream(elf.stream)["sh_type"]) in kinds:
+            found[kind] = elf.get_section(index)
+    return found
+
+
+def read_library(path: Path) -> Library | None:
+    """None if the file is absent, is no ELF file, or is cut short."""
+    if not os.path.isfile(path):
+        return None
+    try:
+        with path.open("rb") as file:
+            elf = ELFFile(file)
+            sections = _sections(elf, ("SHT_DYNAMIC", "SHT_GNU_verdef", "SHT_GNU_verneed"))
+            tags = collections.defaultdict(list)
+            for tag in sections["SHT_DYNAMIC"].iter_tags() if "SHT_DYNAMIC" in sections else ():
+                for kind in ("needed", "soname", "rpath", "runpath"):
+                    if hasattr(tag, kind):
+                        tags[kind].append(getattr(tag, kind))
+            defined, required = (
+                [(entry, list(names)) for entry, names in sections[kind].iter_versions()]
+                if kind in sections
+                else []
+                for kind in ("SHT_GNU_verdef", "SHT_GNU_verneed")
+            )
+    except (OSError, ELFError, ConstructError, ValueError, OverflowError):
+        return None
+    rpath, runpath = (
+        [
+            re.sub(r"\$\{?ORIGIN\}?", lambda _: str(path.parent), e)
+            for each in tags[kind]
+            for e in each.split(":")
+        ]
+        for kind in ("rpath", "runpath")
+    )
+    return Library(
+        path,
+        f"{elf['e_machine']}/{elf.elfclass}",
+        next(iter(tags["soname"]), path.name),
+        tags["needed"],
+        [] if runpath else rpath,
+        runpath,
+        frozenset(names[0].name for _, names in defined),
+        [
+            (entry.name, each.name)
+            for entry, names in required
+            for each in names
+            if not each["vna_flags"] & _WEAK
+        ],
+    )
+
+
+@functools.cache
+def system_cache() -> dict[str, list[Path]]:
+    """What ld.so.cache offers, by library name."""
+    ldconfig = shutil.which("ldconfig", path="/sbin:/usr/sbin:/usr/bin")
+    lines: list[str] = []
+    if ldconfig:
+        process.run([ldconfig, "-p"], env={}, timeout=10, check=False, on_line=lines.append)
+    cache: dict[str, list[Path]] = {}
+    for name, path in re.findall(r"^\s+(\S+) \(.*\) => (.+)$", "\n".join(lines), re.M):
+        cache.setdefault(name, []).append(Path(path))
+    return cache
+
+
+class Process:
+    """The libraries of one process. As in the real one, the first library to answer to a name keeps it."""
+
+    def __init__(self, program: Path, env: Mapping[str, str]) -> None:
+        self.loaded: dict[str, Library] = {}
+        # How each library was found, and who wanted each one that was not.
+        self.found_by: dict[str, str] = {}
+        self.missing: dict[str, Library] = {}
+        self._search_path = [entry for entry in re.split("[:;]", env.get("LD_LIBRARY_PATH", "")) if entry]
+        self._program = read_library(program.resolve())
+        if self._program:
+            for name in env.get("LD_PRELOAD", "").replace(":", " ").split():
+                if found := self._find(name, [self._program]):
+                    self._add(found[0], "LD_PRELOAD")
+            self._load([self._program])
+
+    def open(self, path: Path) -> bool:
+        """As `dlopen` by path. False if the file is not a library."""
+        library = read_library(path)
+        if library:
+            self._add(library, "its path")
+            self._load([library, self._program] if self._program else [library])
+        return library is not None
+
+    def too_old(self) -> Iterator[tuple[Library, str, Library]]:
+        """Each (user, version, provider) where the provider lacks a symbol version that the user requires."""
+        for user in {library.path: library for library in self.loaded.values()}.values():
+            for name, version in user.requires:
+                provider = self.loaded.get(name)
+                if provider and provider.defines and version not in provider.defines:
+                    yield user, version, provider
+
+    def _add(self, library: Library, how: str, name: str | None = None) -> None:
+        for each in (name or library.soname, library.soname):
+            self.loaded.setdefault(each, library)
+            self.found_by.setdefault(each, how)
+
+    def _load(self, first: list[Library]) -> None:
+        """Breadth first. Each entry is a library, followed by the chain of those that led to it."""
+        queue = collections.deque([first])
+        while queue:
+            chain = queue.popleft()
+            for name in chain[0].needed:
+                if name in self.loaded or name in self.missing:
+                    continue
+                if found := self._find(name, chain):
+                    self._add(*found, name)
+                    queue.append([found[0], *chain])
+                else:
+                    self.missing[name] = chain[0]
+
+    def _find(self, name: str, chain: list[Library]) -> tuple[Library, str] | None:
+        for path, how in self._candidates(name, chain):
+            library = read_library(path)
+            if library and library.machine == chain[0].machine:
+                return library, how
+        return None
+
+    def _candidates(self, name: str, chain: list[Library]) -> Iterable[tuple[Path, str]]:
+        if "/" in name:
+            return [(Path(name), "its path")]
+        user = chain[0]
+        folders = [] if user.runpath else [(f, f"the RPATH of {x.path.name}") for x in chain for f in x.rpath]
+        folders += [(folder, "LD_LIBRARY_PATH") for folder in self._search_path]
+        folders += [(folder, f"the RUNPATH of {user.path.name}") for folder in user.runpath]
+        folders += [(str(path.parent), "ld.so.cache") for path in system_cache().get(name, ())]
+        folders += [(folder.format(os.uname().machine), "the default path") for folder in _DEFAULT_FOLDERS]
+        return [(Path(folder, name), how) for folder, how in folders]
