@@ -1,0 +1,89 @@
+"""The files of a venv, against the RECORD of each distribution."""
+
+import base64
+import collections
+import os
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocm_jax_install import files
+from rocm_jax_install.host import resources
+from rocm_jax_install.python.site import Distribution
+
+_SHA256 = "sha256="
+# Hashing frees the interpreter's lock, which pays only for files that are not tiny.
+_WORTH_A_THREAD = 1 << 18
+
+
+@dataclass(frozen=True)
+class Claim:
+    owner: str
+    digest: str
+    size: str
+
+
+Claims = dict[str, list[Claim]]
+
+
+def claims_of(distributions: Collection[Distribution]) -> Claims:
+    """Who lists each file. Bytecode and the RECORDs themselves have no hash, and are left out."""
+    claims: Claims = collections.defaultdict(list)
+    for distribution in distributions:
+        for row in distribution.rows():
+            if len(row) == 3 and row[1] and not row[0].endswith(".pyc"):
+                claims[row[0]].append(Claim(distribution.name, row[1].rstrip("="), row[2]))
+    return claims
+
+
+def overlaps(claims: Claims, ours: Collection[str]) -> dict[tuple[str, str], list[str]]:
+    """The files that each (intruder, distribution of ours) pair both list, with different contents."""
+    shared = collections.defaultdict(list)
+    for path, listed in claims.items():
+        for intruder in (claim for claim in listed if len(listed) > 1 and claim.owner not in ours):
+            for own in (claim for claim in listed if claim.owner in ours and claim.digest != intruder.digest):
+                shared[intruder.owner, own.owner].append(path)
+    return shared
+
+
+def _has_digest(path: Path, claims: list[Claim]) -> bool:
+    try:
+        raw = bytes.fromhex(files.sha256_of(path))
+    except OSError:
+        return False
+    # Some build tools write the digest in hex, against the wheel specification.
+    spellings = (_SHA256 + base64.urlsafe_b64encode(raw).decode().rstrip("="), _SHA256 + raw.hex())
+    return any(claim.digest in spellings or not claim.digest.startswith(_SHA256) for claim in claims)
+
+
+def damage(site: Path, claims: Claims, *, deep: bool) -> Iterator[tuple[str, str, str]]:
+    """Each (owner, path, what is wrong). Without `deep`, only presence and size are checked.
+
+    Where a release's own packages share a file, the contents that any of them lists are right.
+    """
+    small: list[str] = []
+    large: list[str] = []
+    for path, listed in claims.items():
+        try:
+            size = os.stat(f"{site}/{path}").st_size
+        except OSError:
+            yield listed[0].owner, path, "is missing"
+            continue
+        if not any(claim.size in ("", str(size)) for claim in listed):
+            yield listed[0].owner, path, "was modified"
+        elif deep:
+            (large if size > _WORTH_A_THREAD else small).append(path)
+
+    def is_intact(path: str) -> bool:
+        return _has_digest(site / path, claims[path])
+
+    pool = ThreadPoolExecutor(min(16, resources.processors()))
+    try:
+        in_background = pool.map(is_intact, large)
+        verdicts = [*map(is_intact, small), *in_background]
+    finally:
+        pool.shutdown(cancel_futures=True)
+    for path, intact in zip([*small, *large], verdicts, strict=True):
+        if not intact:
+            yield claims[path][0].owner, path, "was modified"

@@ -1,0 +1,180 @@
+"""How a generation differs from its record: what must be repaired, and what is simply the user's."""
+
+import collections
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from rocm_jax_install import files, process, surroundings
+from rocm_jax_install.audit import contents
+from rocm_jax_install.errors import Failure
+from rocm_jax_install.fetching import git
+from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.prefix import Generation, Prefix
+from rocm_jax_install.python import site
+from rocm_jax_install.store import Store
+
+Kind = Literal["package", "component", "file"]
+
+_SHOWN_FILES = 5
+# Each checkout's link in a generation, and its component.
+_CHECKOUTS = {"maxtext": "maxtext", "Primus": "primus"}
+# File servers and their clients disagree about the time.
+_CLOCK_SLACK_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Drift has a `repair`. What is the user's own has none."""
+
+    kind: Kind
+    name: str
+    message: str
+    evidence: Sequence[str] = ()
+    repair: str | None = None
+
+
+def _some(lines: Sequence[str]) -> list[str]:
+    more = len(lines) - _SHOWN_FILES
+    return [*lines[:_SHOWN_FILES], *([f"and {more} more"] if more > 0 else [])]
+
+
+@dataclass(frozen=True)
+class Audit:
+    generation: Generation
+    record: Installed
+    deep: bool
+
+    @property
+    def prefix(self) -> Prefix:
+        return Prefix(self.generation.path.parent.parent)
+
+    def drift(self) -> list[Finding]:
+        packages = list(self._packages())
+        changed = {finding.name for finding in packages}
+        return [*self._place(), *packages, *self._contents(changed), *self._own_files(), *self._rocm()]
+
+    def users_own(self, drift: Sequence[Finding]) -> list[Finding]:
+        blamed = {finding.name for finding in drift}
+        added = [
+            Finding("package", each.name, f"{each.name} {each.version} was added")
+            for each in site.added_by_user(self.generation.site_packages, self.record)
+            if each.name not in blamed
+        ]
+        return [*added, *self._checkouts()]
+
+    def _command(self, stage: str | None = None) -> str:
+        """A plain run repairs what it can see for itself. Naming a stage forces that one."""
+        plain = "manifest" if self.record.partial else "all"
+        words = f"{stage} --force" if stage else plain
+        return f"rocm-jax-install {words} --prefix {shlex.quote(str(self.prefix.path))}"
+
+    def _place(self) -> Iterator[Finding]:
+        if Path(self.record.prefix).resolve() != self.prefix.path.resolve():
+            message = f"The prefix was moved from {self.record.prefix}"
+            yield Finding("file", "prefix", message, repair=self._command())
+        elif not self.generation.python.exists():
+            message = f"Its Python, {self.generation.python.resolve()}, is gone"
+            yield Finding("component", "python", message, repair=self._command())
+
+    def _packages(self) -> Iterator[Finding]:
+        for change in site.drift(self.generation.site_packages, self.record):
+            yield Finding("package", change.split()[0], change, repair=self._command())
+
+    def _contents(self, changed: set[str]) -> Iterator[Finding]:
+        folder, ours = self.generation.site_packages, {package.name for package in self.record.packages}
+        claims = contents.claims_of(site.distributions(folder))
+        explained = set()
+        for (intruder, owner), paths in contents.overlaps(claims, ours).items():
+            explained |= {*paths}
+            # Without the removal, the next generation would carry the intruder over.
+            removal = (
+                f"{shlex.quote(str(self.generation.python))} -m pip uninstall --yes {shlex.quote(intruder)}"
+            )
+            repair = self._command() if intruder in changed else f"{removal} && {self._command('venv')}"
+            yield Finding("package", intruder, f"{intruder} overwrote files of {owner}", _some(paths), repair)
+        intact = ours - changed
+        owned = {path: [c for c in listed if c.owner in intact] for path, listed in claims.items()}
+        owned = {path: listed for path, listed in owned.items() if listed and path not in explained}
+        damaged = collections.defaultdict(list)
+        for owner, path, what in contents.damage(folder, owned, deep=self.deep):
+            damaged[owner].append(f"{path} {what}")
+        for each in site.distributions(folder):
+            if each.name in intact and not (each.info / "RECORD").exists():
+                damaged[each.name].append(f"{each.info.name}/RECORD is missing")
+        for owner, lines in damaged.items():
+            message = f"Files of {owner} are not as they were installed"
+            yield Finding("package", owner, message, _some(lines), self._command("venv"))
+
+    def _own_files(self) -> Iterator[Finding]:
+        for name, digest in self.record.files.items():
+            path = self.generation.path / name
+            if not path.is_file():
+                what = "is missing"
+            elif (found := files.sha256_of(path)) != digest:
+                what = f"has the sha256 {found[:12]}, not {digest[:12]}"
+            else:
+                continue
+            if "librccl" in name:
+                yield Finding("component", "rccl", "RCCL was replaced", [f"{name} {what}"], self._command())
+            else:
+                yield Finding("file", name, f"{name} was changed", [f"it {what}"], self._command())
+        link = self.prefix.path / "env.sh"
+        is_active = self.prefix.current.resolve() == self.generation.path.resolve()
+        if is_active and link.resolve() != self.generation.env_script.resolve():
+            # `sed -i` and some editors put a file in the link's place.
+            quoted = shlex.quote(str(link))
+            message = f"{link} no longer leads to the active generation's env.sh"
+            yield Finding(
+                "file", "env.sh", message, repair=f"ln -sT --backup=numbered current/env.sh {quoted}"
+            )
+
+    def _rocm(self) -> Iterator[Finding]:
+        """AMD's tarball lists no digests of its files, so these are judged by their times."""
+        state = self.record.stages.get("rocm")
+        if not (state and state.entry):
+            return
+        entry = Store(self.prefix.store).entry(state.entry)
+        if not (entry and self.generation.rocm.is_dir()):
+            yield Finding("component", "rocm", "ROCm is gone from the store", repair=self._command())
+        elif self.deep and (touched := list(self._touched(entry.tree, entry.path / "entry.json"))):
+            yield Finding(
+                "component", "rocm", "Files of ROCm were changed", _some(touched), self._command("rocm")
+            )
+
+    def _touched(self, original: Path, stamp: Path) -> Iterator[str]:
+        sealed = stamp.stat().st_mtime + _CLOCK_SLACK_SECONDS
+        for folder, _, names in os.walk(original):
+            for path in (Path(folder, name) for name in names if not name.endswith(".pyc")):
+                name = Path("rocm", path.relative_to(original))
+                in_use = self.generation.path / name
+                if path.is_symlink() or ("rccl" in self.record.stages and path.name.startswith("librccl")):
+                    continue
+                if not in_use.exists():
+                    yield f"{name} is missing"
+                elif not in_use.is_symlink() and in_use.stat().st_mtime > sealed:
+                    yield f"{name} was written after the install"
+
+    def _checkouts(self) -> Iterator[Finding]:
+        env = surroundings.clean(surroundings.user_variables()) | git.configuration({}, timeout=1)
+        for link, name in _CHECKOUTS.items():
+            checkout, component = self.generation.path / link, self.record.components.get(name)
+            if not (component and component.commit and checkout.is_dir()):
+                continue
+            try:
+                (head,), edits = (
+                    process.output_of(["git", "--no-optional-locks", *words], env=env, cwd=checkout)
+                    for words in (["rev-parse", "HEAD"], ["status", "--porcelain"])
+                )
+            except (Failure, ValueError):
+                yield Finding("component", name, f"git cannot tell whether {checkout.resolve()} was edited")
+                continue
+            if head != component.commit:
+                edits.insert(0, f"it is at commit {head[:12]}, not {component.commit[:12]}")
+            if edits:
+                yield Finding(
+                    "component", name, f"The checkout {checkout.resolve()} was edited", _some(edits)
+                )

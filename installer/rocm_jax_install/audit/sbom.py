@@ -1,0 +1,95 @@
+"""The inventory as a CycloneDX 1.6 bill of materials."""
+
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timezone
+from urllib.parse import quote
+
+from rocm_jax_install import __version__
+from rocm_jax_install.audit.inventory import Item
+from rocm_jax_install.manifests.record import Installed
+
+_TOOL = "rocm-jax-install"
+_ROOT = "environment"
+
+
+def _properties(**values: object) -> list[dict[str, str]]:
+    return [
+        {"name": f"{_TOOL}:{name.replace('_', '-')}", "value": str(value)}
+        for name, value in values.items()
+        if value
+    ]
+
+
+def _package_url(item: Item) -> str:
+    """The origin is part of it: PyPI has unrelated projects under some of AMD's names."""
+    repository = re.fullmatch(r"https://github\.com/([\w.-]+/[\w.-]+?)(?:\.git)?/?", item.origin or "")
+    if repository and item.commit:
+        return f"pkg:github/{repository[1].lower()}@{item.commit}"
+    kind = "pypi" if item.kind == "package" else "generic"
+    version = f"@{quote(item.installed, safe='')}" if item.installed else ""
+    origin = (
+        f"?{'vcs' if item.commit else 'download'}_url={quote(item.origin, safe=':')}" if item.origin else ""
+    )
+    return f"pkg:{kind}/{quote(item.name, safe='')}{version}{origin}"
+
+
+def _component(item: Item, licence: str | None) -> dict[str, object]:
+    origin = quote(item.origin or "", safe="%/:+@=~,")
+    fields = {
+        "type": "library" if item.kind == "package" else "framework",
+        "bom-ref": f"{item.kind}:{item.name}",
+        "name": item.name,
+        "version": item.installed,
+        "purl": _package_url(item),
+        "hashes": item.sha256 and [{"alg": "SHA-256", "content": item.sha256}],
+        "licenses": licence and [{"license": {"name": licence}}],
+        "externalReferences": origin and [{"type": "vcs" if item.commit else "distribution", "url": origin}],
+        "pedigree": item.commit and {"commits": [{"uid": item.commit}]},
+        "properties": _properties(
+            route=item.route, state=item.state, pinned=item.pinned, digest_source=item.digest_source
+        ),
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def bill_of_materials(
+    record: Installed, items: Sequence[Item], licences: Mapping[str, str]
+) -> dict[str, object]:
+    """It lists what is there now: the user's packages too, and none that were removed.
+
+    A component that is just a package is listed once, as the package.
+    """
+    present = {
+        (item.kind, item.name): item
+        for item in items
+        if item.state != "removed" and (item.commit or not item.package)
+    }.values()
+    components = [
+        _component(item, licences.get(item.name) if item.kind == "package" else None) for item in present
+    ]
+    return {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "serialNumber": uuid.uuid4().urn,
+        "version": 1,
+        "metadata": {
+            "timestamp": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            "tools": {"components": [{"type": "application", "name": _TOOL, "version": __version__}]},
+            "component": {
+                "type": "platform",
+                "bom-ref": _ROOT,
+                "name": "rocm-jax-stack",
+                "version": record.release,
+                "properties": _properties(
+                    prefix=record.prefix,
+                    generation=record.generation,
+                    arch=",".join(record.arch),
+                    verification=record.verification.status,
+                ),
+            },
+        },
+        "components": components,
+        "dependencies": [{"ref": _ROOT, "dependsOn": [component["bom-ref"] for component in components]}],
+    }
