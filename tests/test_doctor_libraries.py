@@ -113,6 +113,10 @@ def test_an_old_libstdcxx_is_judged_by_the_binaries(plugin, rocm, tmp_path):
     (finding,) = check(plugin, rocm, tmp_path / "conda")
     assert finding.message.endswith("needs GLIBCXX_3.4.22")
     assert finding.evidence[0].endswith("goes up to GLIBCXX_3.4.19")
+    python = tmp_path / "conda/python"
+    compile_library(python, "-Wl,--disable-new-dtags,-rpath,$ORIGIN")
+    (finding,) = check_libraries(python, plugin, rocm, {"LD_LIBRARY_PATH": str(rocm / "lib")})
+    assert "conda/libstdc++.so.6, found through the RPATH of python" in finding.evidence[0]
 
 
 def test_a_transformer_engine_for_a_newer_glibc(tmp_path):

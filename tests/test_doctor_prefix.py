@@ -28,6 +28,7 @@ def test_a_good_install_passes_and_a_spoilt_rocm_does_not(site, release):
     doctor = ("doctor", "--arch", "gfx942", "--json")
     findings = site.run(*doctor).json["findings"]
     assert not {"libraries", "packages"} & {finding["check"] for finding in findings}
+    site.run("audit", "--deep")  # What `rocm-sdk init` and the fix-ups do is no drift.
     for name in ("lib/libhsa-runtime64.so", "lib/llvm/bin/ld.lld", "lib/llvm/amdgcn/bitcode/ocml.bc"):
         (site.prefix / "rocm" / name).unlink()
     assert [finding["message"] for finding in errors(site.run(*doctor, expect=1))] == [
@@ -55,7 +56,8 @@ def test_a_module_matters_only_if_it_is_loaded_after_env_sh(site, tmp_path):
     node = tmp_path / "mi355x/nodes/2"
     node.mkdir(parents=True)
     (node / "properties").write_text("simd_count 1024\ngfx_target_version 90500\n")
-    assert "all --arch gfx942,gfx950" in site.run("doctor", "--sysroot", tmp_path / "mi355x", expect=3).stdout
+    shown = site.run("doctor", "--sysroot", tmp_path / "mi355x", expect=3).stdout
+    assert f"`rocm-jax-install all --arch gfx942,gfx950 --prefix {site.prefix}`" in shown
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from cli import DATA, run
-from rocm_jax_install.logs.explain import explain_lines
+from rocm_jax_install import process
+from rocm_jax_install.logs.explain import add_causes, explain_lines
 from rocm_jax_install.logs.signatures import catalogue
 
 LOGS = DATA / "explain"
@@ -32,6 +33,7 @@ def ids(*lines):
 @pytest.mark.parametrize(("id", "line"), SAMPLES, ids=[id for id, _ in SAMPLES])
 def test_each_kind_is_recognised_behind_any_prefix(id, line):
     primus = " 3: [\x1b[32m20261225 08:28:23\x1b[0m][\x1b[36mrank-3/8\x1b[0m]\x1b[1m[INFO]     \x1b[0m\x1b[1m"
+    assert ids(line.replace(" ", "\N{NO-BREAK SPACE}")) == ids(line)
     assert ids(line) == ids(f"{primus}{line}\x1b[0m") == ([] if id == "-" else [id])
 
 
@@ -121,6 +123,13 @@ def test_silent_faults_depend_on_what_the_job_asked_for():
 
 def test_a_system_library_comes_with_its_package():
     assert re.search("libnuma1|numactl-libs", explain_lines(["libnuma.so.1 => not found"])[0].fix)
+
+
+def test_a_failed_command_gets_its_cause():
+    with pytest.raises(process.CommandFailed) as failure:
+        process.run([sys.executable, "-c", "import ctypes; ctypes.CDLL('libhipabsent.so.3')"], env={})
+    add_causes(failure.value)
+    assert "likely cause: The loader cannot find ROCm's libhipabsent.so.3" in failure.value.details
 
 
 def test_secrets_and_control_codes_stay_out_of_the_answer():

@@ -13,6 +13,8 @@ from rocm_jax_install.host import resources
 from rocm_jax_install.python.site import Distribution
 
 _SHA256 = "sha256="
+# Bytecode is rewritten freely, and `rocm-sdk init` deletes its archive once it has unpacked it.
+_NOT_KEPT = (".pyc", "rocm_sdk_devel/_devel.tar", "rocm_sdk_devel/_devel.tar.xz")
 # Hashing frees the interpreter's lock, which pays only for files that are not tiny.
 _WORTH_A_THREAD = 1 << 18
 
@@ -28,11 +30,11 @@ Claims = dict[str, list[Claim]]
 
 
 def claims_of(distributions: Collection[Distribution]) -> Claims:
-    """Who lists each file. Bytecode and the RECORDs themselves have no hash, and are left out."""
+    """Who lists each file. Files without a hash, such as the RECORDs themselves, are left out."""
     claims: Claims = collections.defaultdict(list)
     for distribution in distributions:
         for row in distribution.rows():
-            if len(row) == 3 and row[1] and not row[0].endswith(".pyc"):
+            if len(row) == 3 and row[1] and not row[0].endswith(_NOT_KEPT):
                 claims[row[0]].append(Claim(distribution.name, row[1].rstrip("="), row[2]))
     return claims
 

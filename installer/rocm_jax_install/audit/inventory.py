@@ -23,7 +23,7 @@ class Item:
     name: str
     pinned: str | None
     installed: str | None
-    route: Literal["built", "prebuilt", "editable", "user"]
+    route: Literal["built", "prebuilt", "checkout", "editable", "user"]
     state: State = "ok"
     origin: str | None = None
     commit: str | None = None
@@ -52,8 +52,8 @@ def recorded_items(record: Installed, release: Release | None = None) -> Iterato
             "component",
             name,
             (_component_pin(release, name, built) if release else None) or pins.get(package or ""),
-            part.version or part.commit,
-            "built" if built else "prebuilt",
+            part.version or part.commit or part.sha256,
+            "prebuilt" if not built else "built" if part.sha256 or part.version else "checkout",
             origin=part.url,
             commit=part.commit,
             sha256=part.sha256,

@@ -84,7 +84,7 @@ def _short(text: str | None) -> str:
 def _origin(item: Item) -> str:
     """The server of a download; the whole place of a repository or a folder."""
     scheme, _, place = (item.origin or "").partition("://")
-    whole = item.commit or scheme == "file" or place.endswith(".git")
+    whole = (item.commit and item.route != "prebuilt") or scheme == "file" or place.endswith(".git")
     return (place.removesuffix(".git") if whole else place.partition("/")[0]) or item.origin or "-"
 
 

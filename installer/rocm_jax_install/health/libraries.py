@@ -31,6 +31,8 @@ _REINSTALL = (
 def check_libraries(python: Path, packages: Path, rocm: Path, env: Mapping[str, str]) -> Iterator[Finding]:
     """`packages` is the site-packages folder, and `rocm` the root of the ROCm that belongs to it."""
     process = Process(python, env)
+    # jaxlib has loaded it before the plugin asks, and a conda Python leads to its own copy.
+    process.open_by_name("libstdc++.so.6")
     for file in (file for pattern in _NATIVE_FILES for file in sorted(packages.glob(pattern))):
         if not process.open(file):
             fix = "Run `rocm-jax-install audit --deep`, which names the repair."

@@ -126,6 +126,12 @@ class Process:
             self._load([library, self._program] if self._program else [library])
         return library is not None
 
+    def open_by_name(self, name: str) -> None:
+        """As `dlopen` by the program itself, whose own RPATH then counts."""
+        if self._program and name not in self.loaded and (found := self._find(name, [self._program])):
+            self._add(*found, name)
+            self._load([found[0], self._program])
+
     def too_old(self) -> Iterator[tuple[Library, str, Library]]:
         """Each (user, version, provider) where the provider lacks a symbol version that the user requires."""
         for user in {library.path: library for library in self.loaded.values()}.values():

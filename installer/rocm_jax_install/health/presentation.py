@@ -1,5 +1,7 @@
 """An examination as text and as JSON."""
 
+import re
+import shlex
 from dataclasses import asdict
 from typing import Any
 
@@ -10,10 +12,16 @@ from rocm_jax_install.host import system
 from rocm_jax_install.host.preflight import Finding
 from rocm_jax_install.text import format_size, format_table
 
+_OWN_COMMAND = re.compile(r"`rocm-jax-install (?!run|doctor)[^`]+")
 
-def _fix(finding: Finding) -> str | None:
+
+def _fix(finding: Finding, examination: Examination) -> str | None:
+    """Our own commands gain the prefix, so that they can be pasted."""
     if finding.missing and not finding.fix:
         return f"Have it installed: `{system.distribution().install_line([finding.missing])}`."
+    if finding.fix and (generation := examination.subject.generation):
+        option = f"--prefix {shlex.quote(str(generation.path.parent.parent))}"
+        return _OWN_COMMAND.sub(lambda found: f"{found[0]} {option}", finding.fix)
     return finding.fix
 
 
@@ -56,7 +64,7 @@ def as_data(examination: Examination) -> dict[str, Any]:
                 "severity": finding.severity,
                 "message": plain(finding.message),
                 "evidence": list(map(plain, finding.evidence or [finding.message])),
-                "fix": _fix(finding),
+                "fix": _fix(finding, examination),
                 "needs_administrator": bool(finding.as_root or finding.missing),
             }
             for check, finding in examination.findings
@@ -77,7 +85,7 @@ def as_text(examination: Examination, *, verbose: bool = False) -> str:
         parts.append(format_table([["SETTING", "VALUE", "SET BY"], *rows]))
     for _, finding in examination.findings:
         lines = [f"{finding.severity}: {finding.message}", *(f"  | {line}" for line in finding.evidence)]
-        if fix := _fix(finding):
+        if fix := _fix(finding, examination):
             lines.append(f"  fix: {fix}{' See the lines for your administrator.' if finding.as_root else ''}")
         parts.append("\n".join(lines))
     if block := administrator_block(examination):

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocm_jax_install.console import plain
-from rocm_jax_install.errors import BadInput
+from rocm_jax_install.errors import BadInput, Problem
 from rocm_jax_install.logs.reading import STDIN, read_blocks
 from rocm_jax_install.logs.scan import Scan
 from rocm_jax_install.logs.signatures import Signature, catalogue
+from rocm_jax_install.process import CommandFailed
 
 UNKNOWN = "unknown"
 _ORDER = ("cause", UNKNOWN, "effect", "symptom")
@@ -19,6 +20,7 @@ _RANK_FOLDER = re.compile(r"rank-(\d+)")
 # Primus's debug.log holds every line of these.
 _PRIMUS_EXTRACTS = ("info.", "warning.", "error.")
 _LONGEST_EVIDENCE = 400
+_MOST_ADVICE = 2
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,13 @@ def explain_lines(lines: Iterable[str], name: str = "output") -> list[Finding]:
     scan = Scan()
     scan.feed("".join(line.rstrip("\r\n") + "\n" for line in lines))
     return _merged(_conclude([_Log(name, scan)]))
+
+
+def add_causes(problem: Problem) -> None:
+    """Add what is known about a failed command, or a failed check, to the details of its error."""
+    lines = problem.finished.tail if isinstance(problem, CommandFailed) else problem.details
+    for finding in [finding for finding in explain_lines(lines) if finding.known][:_MOST_ADVICE]:
+        problem.details += [f"likely cause: {finding.title}", f"  {finding.fix}"]
 
 
 def diagnose(paths: Iterable[Path | str]) -> Diagnosis:

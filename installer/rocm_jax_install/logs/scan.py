@@ -50,6 +50,7 @@ class Scan:
 
     def feed(self, block: str) -> None:
         """Take whole lines, each ending with \\n."""
+        block = block.replace("\N{NO-BREAK SPACE}", " ")  # As in a log that was copied from a web page.
         shapes = shape_of(block).split(b"\n")
         shapes.pop()
         distinct = set(shapes)
