@@ -1,0 +1,1 @@
+"""Runs commands on one node or many, through Slurm or SSH."""

@@ -1,0 +1,204 @@
+"""Our end of the connection on a node. It arrives over stdin, and needs the standard library alone.
+
+It obeys one JSON order a line. When the launcher leaves or falls silent, it ends all that it started.
+"""
+
+import base64
+import contextlib
+import json
+import os
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+
+from rocm_jax_install import process
+from rocm_jax_install.cluster import facts
+from rocm_jax_install.errors import Interrupted
+
+MARK = "@rocm-jax"
+HEARTBEAT_SECONDS = 1.0
+# Slurm keeps a line of output whole only up to 1024 bytes.
+_PIECE = 900
+_LONGEST_LINE = 1 << 16
+
+Message = dict[str, Any]
+
+
+class Agent:
+    def __init__(self, rank: int, patience: float, scratch: str) -> None:
+        self._rank, self._patience, self._scratch = rank, patience, scratch
+        self._sending = threading.Lock()
+        self._orders: queue.Queue[Message] = queue.Queue()
+        self._heard = time.monotonic()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._watcher: threading.Thread | None = None
+
+    def send(self, **message: object) -> None:
+        text = json.dumps(message)
+        with self._sending, contextlib.suppress(OSError):
+            for start in range(0, len(text), _PIECE):
+                more = "+" if start + _PIECE < len(text) else "."
+                os.write(1, f"{MARK} {self._rank} {more}{text[start : start + _PIECE]}\n".encode())
+
+    def _background(self, work: Callable[..., None], *arguments: object) -> threading.Thread:
+        """Whatever may block runs in a thread, so that the main one can always stop the job."""
+
+        def reporting() -> None:
+            try:
+                work(*arguments)
+            except Exception as error:
+                self.send(fatal=str(error))
+                self._orders.put({"do": "quit"})
+
+        thread = threading.Thread(target=reporting, daemon=True)
+        thread.start()
+        return thread
+
+    def serve(self) -> None:
+        self._background(self._listen)
+        self._background(self._beat)
+        try:
+            while time.monotonic() - self._heard < self._patience:
+                with contextlib.suppress(queue.Empty):
+                    order = self._orders.get(timeout=HEARTBEAT_SECONDS)
+                    if order["do"] == "quit":
+                        return
+                    self._obey(order)
+        finally:
+            self._stop(signal.SIGTERM)
+
+    def _beat(self) -> None:
+        while True:
+            self.send()
+            time.sleep(HEARTBEAT_SECONDS)
+
+    def _listen(self) -> None:
+        # Under Slurm every node hears every order.
+        while (line := sys.stdin.buffer.readline()).endswith(b"\n"):
+            self._heard = time.monotonic()
+            order = json.loads(line)
+            data = sys.stdin.buffer.read(order.get("size", 0))
+            if self._rank not in order.get("to", ()):
+                continue
+            if order["do"] == "append":
+                with Path(self._scratch, order["name"]).open("ab") as file:
+                    file.write(data)
+            else:
+                self._orders.put(order)
+        self._orders.put({"do": "quit"})
+
+    def _obey(self, order: Message) -> None:
+        if order["do"] == "look":
+            self._background(self._look, order["arguments"])
+        elif order["do"] == "start":
+            self._start(order)
+        elif order["do"] == "signal":
+            self._signal(order["number"])
+        elif order["do"] == "stop":
+            self._stop(order["number"])
+
+    def _look(self, arguments: Message) -> None:
+        self.send(facts=asdict(facts.gather(os.environ, self._scratch, **arguments)))
+
+    def _start(self, order: Message) -> None:
+        env = {**({} if order["clean"] else os.environ), **order["variables"]}
+        try:
+            for name, content in order["files"].items():
+                Path(self._scratch, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(self._scratch, name).write_bytes(base64.b64decode(content))
+            for folder in order["folders"]:
+                os.makedirs(folder, exist_ok=True)
+            self._child = subprocess.Popen(
+                order["command"],
+                env={**env, process.OWNER_VARIABLE: self._scratch},
+                cwd=order["cwd"] if os.path.isdir(order["cwd"]) else os.path.expanduser("~"),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self.send(stream="stderr", lines=[str(error)])
+            self.send(exit=127, files={})
+            return
+        self._watcher = self._background(self._watch, self._child, order["collect"])
+
+    def _watch(self, child: "subprocess.Popen[bytes]", collect: list[str]) -> None:
+        streams = {"stdout": child.stdout, "stderr": child.stderr}
+        relays = [self._background(self._relay, name, pipe) for name, pipe in streams.items()]
+        code = child.wait()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)
+        process.stop_strays(self._scratch)
+        for relay in relays:
+            relay.join(process.GRACE_SECONDS)
+        paths = {name: Path(self._scratch, name) for name in collect}
+        self.send(exit=code, files={name: path.read_text() for name, path in paths.items() if path.exists()})
+
+    def _relay(self, stream: str, pipe: IO[bytes]) -> None:
+        pending, data = b"", b"start"
+        while data:
+            data = os.read(pipe.fileno(), 1 << 16)
+            *lines, pending = (pending + data).replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
+            if pending and (not data or len(pending) > _LONGEST_LINE):
+                lines, pending = [*lines, pending], b""
+            if lines:
+                self.send(stream=stream, lines=[line.decode(errors="replace") for line in lines])
+
+    def _signal(self, number: int) -> None:
+        if self._child and self._child.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.pid, number)
+
+    def _stop(self, number: int) -> None:
+        if self._watcher:
+            self._signal(number)
+            self._watcher.join(process.GRACE_SECONDS)
+            self._signal(signal.SIGKILL)
+            self._watcher.join(1)
+
+
+def _guard(agent: Agent, scratch: str, lifeline: int) -> None:
+    """Clean up after the agent, even after `kill -9`."""
+    os.setsid()
+    for number in process.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    farewell = os.read(lifeline, 100).decode()
+    process.stop_strays(scratch)
+    shutil.rmtree(scratch, ignore_errors=True)
+    # Writing may block for ever on a dead connection.
+    signal.alarm(2)
+    agent.send(fatal=farewell or "our process there was killed")
+
+
+def main() -> None:
+    rank = int(os.environ["SLURM_PROCID"] if sys.argv[1] == "slurm" else sys.argv[1])
+    parent = next(filter(os.path.isdir, (os.environ.get("SRC_DIR", ""), tempfile.gettempdir())))
+    scratch = tempfile.mkdtemp(prefix="rocm-jax-node-", dir=parent)
+    agent = Agent(rank, float(sys.argv[2]), scratch)
+    lifeline, held = os.pipe()
+    if not os.fork():
+        try:
+            os.close(held)
+            _guard(agent, scratch, lifeline)
+        finally:
+            os._exit(0)
+    farewell = "our process there ended"
+    try:
+        process.raise_on_signals()
+        agent.serve()
+    except Interrupted as stop:
+        farewell = f"our process there got {signal.Signals(stop.signal_number).name}"
+    finally:
+        os.write(held, farewell.encode())
+        os.wait()
+        os._exit(0)

@@ -1,0 +1,92 @@
+"""Dry runs and batch scripts: what would be run, without reaching any node."""
+
+import os
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+
+from rocm_jax_install import console
+from rocm_jax_install.cluster import facts, hosts, transport
+from rocm_jax_install.cluster.facts import Facts
+from rocm_jax_install.cluster.hosts import Nodes
+from rocm_jax_install.cluster.session import Node
+from rocm_jax_install.cluster.variables import Setting, Settings
+from rocm_jax_install.errors import BadInput
+from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.prefix import Generation
+from rocm_jax_install.redact import MASK, is_secret_name
+
+_SCRATCH = "<scratch>"
+START = "import sys; sys.path.insert(0, sys.argv.pop(1)); from rocm_jax_install.cli import main; main()"
+
+
+def own_command() -> list[str]:
+    """Starts this very installer, from a checkout or a package."""
+    return [sys.executable, "-I", "-c", START, str(transport.PACKAGE.parent)]
+
+
+def imagined(choice: Nodes, user: Mapping[str, str], generation: Generation) -> list[Node]:
+    """This machine as it is, or other nodes with <placeholders> for what only they know."""
+    if choice.engine == "local":
+        here = facts.gather(user, _SCRATCH, generation=str(generation.path))
+        return [Node(0, here.hostname, here)]
+    names = [host.name for host in choice.hosts]
+    if choice.engine == "slurm":
+        names = hosts.expand(user.get("SLURM_JOB_NODELIST", ""), "SLURM_JOB_NODELIST")[: choice.count]
+        names += [f"<node{rank}>" for rank in range(len(names), choice.count)]
+    nodes = []
+    for rank, name in enumerate(names):
+        address = (choice.hosts[rank].address if choice.hosts else None) or "<address>"
+        unknown = Facts(
+            hostname=name,
+            environment=dict(user) if choice.engine == "slurm" else {},
+            scratch=_SCRATCH,
+            free_port="<port>",
+            addresses={address: "<interface>"},
+            address=address,
+            network=name,
+            rdma={"<ports>": 1},
+            generation=str(generation.path),
+        )
+        nodes.append(Node(rank, name, unknown))
+    return nodes
+
+
+def describe(
+    choice: Nodes,
+    user: Mapping[str, str],
+    record: Installed,
+    nodes: Sequence[Node],
+    settings: Sequence[Settings],
+    command: Sequence[str],
+) -> str:
+    lines = [f"Nodes: {hosts.fold(node.name for node in nodes)}"]
+    if launcher := transport.launchers(choice, user)[0]:
+        shown = [*launcher[:-1], "HOST"] if choice.engine == "ssh" else launcher
+        lines += ["", "Reached with:", f"  {shlex.join(shown)}"]
+    lines += ["", "Command, after env.sh:", f"  {shlex.join(command)}", "", "Variables:"]
+    activation = record.activation
+    from_script = {name: Setting(value, "env.sh") for name, value in activation.variables().items()}
+    fixed = {name: each for name, each in from_script.items() if name in activation.fixed}
+    rows = []
+    for name, first in (from_script | settings[0] | fixed).items():
+        distinct = list(dict.fromkeys(each.get(name, first).value for each in settings))
+        value = shlex.quote(first.value) if not first.value.startswith("<") else first.value
+        if name not in fixed and len(distinct) > 1:
+            value = f"{distinct[0]} ... {distinct[-1]}"
+        rows.append((f"{name}={MASK if is_secret_name(name) else value}", first.source))
+    rows.sort(key=lambda row: row[1] == "env.sh")
+    lines += [f"  {assignment:<48}  # {source}" for assignment, source in rows]
+    return console.plain("\n".join(lines))
+
+
+def batch_script(choice: Nodes, arguments: Sequence[str]) -> str:
+    """A script that runs the installer with these arguments inside the allocation."""
+    if choice.engine != "slurm":
+        raise BadInput("--sbatch needs --nodes N, and does not go with --hosts")
+    options = [f"--nodes={choice.count}", "--ntasks-per-node=1", *transport.allocation_options(choice)]
+    if any("\n" in option for option in choice.options):
+        raise BadInput("--slurm: a batch script cannot hold an option with a line break")
+    lines = ["#!/bin/sh", *(f"#SBATCH {shlex.quote(option)}" for option in [*options, *choice.options])]
+    lines += ["", f"cd {shlex.quote(os.getcwd())} || exit", f"exec {shlex.join(own_command())} \\"]
+    return "\n".join([*lines, f"    {shlex.join(arguments)}"])

@@ -1,0 +1,281 @@
+"""Runs jobs on a set of nodes, and ends them together."""
+
+import base64
+import contextlib
+import re
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rocm_jax_install import console, files, process
+from rocm_jax_install.cluster import hosts
+from rocm_jax_install.cluster.agent import Message
+from rocm_jax_install.cluster.connection import Connection
+from rocm_jax_install.cluster.facts import Facts, fingerprint
+from rocm_jax_install.cluster.hosts import Nodes
+from rocm_jax_install.errors import Failure, Interrupted
+from rocm_jax_install.host.gpus import Gpu
+from rocm_jax_install.prefix import Generation
+from rocm_jax_install.redact import MASK, is_secret_name
+
+_STOP_SECONDS = process.GRACE_SECONDS + 3
+_BLOCKS_IN_FLIGHT = 8
+_SHORTEST_SECRET = 8
+
+
+@dataclass(frozen=True)
+class Node:
+    # Its place among the nodes that were asked for.
+    rank: int
+    name: str
+    facts: Facts
+
+    @property
+    def scratch(self) -> Path:
+        """A private folder on the node, which goes when the session ends."""
+        return Path(self.facts.scratch)
+
+    @property
+    def generation(self) -> Generation:
+        assert self.facts.generation
+        return Generation(Path(self.facts.generation))
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} ({self.name})"
+
+
+@dataclass(frozen=True)
+class Job:
+    command: Sequence[str]
+    variables: Mapping[str, str] = field(default_factory=dict)
+    # The home folder serves on a node that lacks this one.
+    cwd: Path = Path("/")
+    # Whether to leave out the node's own variables.
+    clean: bool = False
+    # Made before it starts: folders, and files in the node's scratch folder.
+    folders: Sequence[Path] = ()
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    # Text files to bring back from the scratch folder.
+    collect: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Ending:
+    node: Node
+    # As a shell would give it. 1 if we ended the job, or lost the node.
+    code: int
+    how: str
+    files: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def summary(self) -> str:
+        return f"Rank {self.node.rank} ({self.node.name}) {self.how}"
+
+
+@dataclass(frozen=True)
+class Results:
+    endings: dict[int, Ending]
+    first_failure: Ending | None
+
+
+# Gets the node, "stdout" or "stderr", and the line without secrets. Any text that it returns ends the job.
+OnLine = Callable[[Node, str, str], str | None]
+
+
+def _ending(node: Node, message: Message) -> Ending:
+    if "lost" in message:
+        return Ending(node, 1, f"was lost: {message['lost']}")
+    code = message["exit"]
+    names = {each.value: each.name for each in signal.Signals}
+    how = f"was ended by {names.get(-code, f'signal {-code}')}" if code < 0 else f"exited with status {code}"
+    return Ending(node, 128 - code if code < 0 else code, how, message["files"])
+
+
+class _Run:
+    """One job on several nodes, from start to end."""
+
+    def __init__(self, connection: Connection, nodes: Mapping[int, Node], secrets: Sequence[str]) -> None:
+        self.connection, self.running, self.secrets = connection, dict(nodes), secrets
+        self.endings: dict[int, Ending] = {}
+        self.first_failure: Ending | None = None
+        self.progress = dict.fromkeys(nodes, time.monotonic())
+
+    def take(self, on_line: OnLine, is_progress: Callable[[str], bool]) -> None:
+        earlier = [(rank, {"lost": reason}) for rank, reason in self.connection.lost.items()]
+        messages: list[tuple[int, Message]] = [*earlier, *self.connection.poll()]
+        for rank, message in messages:
+            if not (node := self.running.get(rank)):
+                continue
+            for line in message.get("lines", ()):
+                for secret in self.secrets:
+                    line = line.replace(secret, MASK)
+                if is_progress(line):
+                    self.progress[rank] = time.monotonic()
+                if reason := on_line(node, message["stream"], console.plain(line)):
+                    self.blame(Ending(node, 1, reason))
+            if "exit" in message or "lost" in message:
+                self.endings[rank] = _ending(self.running.pop(rank), message)
+                if self.endings[rank].code:
+                    self.blame(self.endings[rank])
+
+    def blame(self, ending: Ending) -> None:
+        self.first_failure = self.first_failure or ending
+
+    def overdue(self, how: str) -> Ending:
+        """Blames the node whose progress stopped first: the others are probably waiting for it."""
+        return Ending(self.running[min(self.running, key=self.progress.__getitem__)], 1, how)
+
+    def stop(self, number: int, on_line: OnLine, how: str) -> None:
+        self.connection.send(self.running, {"do": "stop", "number": number})
+        stopped, deadline = dict(self.running), time.monotonic() + _STOP_SECONDS
+        while self.running and time.monotonic() < deadline:
+            self.take(on_line, bool)
+        for rank, node in stopped.items():
+            self.endings[rank] = Ending(node, 1, how, self.endings.get(rank, Ending(node, 1, how)).files)
+
+
+@dataclass(frozen=True)
+class Session:
+    """Open connections. `missing` holds the nodes that cannot take part, each with the reason."""
+
+    choice: Nodes
+    nodes: list[Node]
+    missing: dict[str, str]
+    _connection: Connection
+
+    def run(
+        self,
+        jobs: Mapping[int, Job],
+        on_line: OnLine = lambda *_: None,
+        *,
+        together: bool = True,
+        timeout: float | None = None,
+        hang_timeout: float | None = None,
+        is_progress: Callable[[str], bool] = lambda _: True,
+    ) -> Results:
+        """Run each rank's job. If they are `together`, the first failure ends them all."""
+        nodes = {node.rank: node for node in self.nodes if node.rank in jobs}
+        run = _Run(self._connection, nodes, _secrets(nodes, jobs))
+        how, started = "was stopped", time.monotonic()
+        try:
+            for rank, job in jobs.items():
+                self._connection.send([rank], _order(job))
+            while run.running and not (together and run.first_failure):
+                if timeout and time.monotonic() - started > timeout:
+                    how = f"did not finish within {timeout:g} s"
+                    run.blame(run.overdue(how))
+                    break
+                if hang_timeout and time.monotonic() - max(run.progress.values()) > hang_timeout:
+                    first = ", and this one stopped first" if len(run.running) > 1 else ""
+                    run.blame(
+                        run.overdue(f"hung: no progress for {hang_timeout:g} s (--hang-timeout){first}")
+                    )
+                    break
+                run.take(on_line, is_progress)
+        except Interrupted as stop:
+            run.stop(stop.signal_number, on_line, how)
+            raise
+        run.stop(signal.SIGTERM, on_line, how)
+        return Results(run.endings, run.first_failure)
+
+    def signal(self, number: int) -> None:
+        self._connection.send((node.rank for node in self.nodes), {"do": "signal", "number": number})
+
+    def upload(self, path: Path, name: str, nodes: Sequence[Node], step: console.Step | None = None) -> None:
+        """Copy a file into these nodes' scratch folders."""
+        ranks = [node.rank for node in nodes]
+        for block in (step.counting(path) if step else files.read_blocks(path)) if ranks else ():
+            self._connection.send(ranks, {"do": "append", "name": name}, block)
+            self._connection.wait_for_backlog(_BLOCKS_IN_FLIGHT)
+
+
+def _order(job: Job) -> Message:
+    return {
+        "do": "start",
+        "command": list(job.command),
+        "variables": dict(job.variables),
+        "cwd": str(job.cwd),
+        "clean": job.clean,
+        "folders": list(map(str, job.folders)),
+        "files": {name: base64.b64encode(content).decode() for name, content in job.files.items()},
+        "collect": list(job.collect),
+    }
+
+
+def _secrets(nodes: Mapping[int, Node], jobs: Mapping[int, Job]) -> list[str]:
+    tables = [*(node.facts.environment for node in nodes.values()), *(job.variables for job in jobs.values())]
+    values = {value for table in tables for name, value in table.items() if is_secret_name(name)}
+    long_enough = (value for value in values if len(value) >= _SHORTEST_SECRET and not value.startswith("/"))
+    return sorted(long_enough, key=len, reverse=True)
+
+
+def grouped(reasons: Mapping[str, str]) -> list[str]:
+    """One line for each distinct reason, with the nodes that gave it."""
+    names: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        own = rf"(?<![\w.-]){re.escape(name.rpartition('@')[2])}(?![\w-])"
+        names.setdefault(re.sub(own, "HOST", reason), []).append(name)
+    return [
+        f"{hosts.fold(each)}: {reasons[each[0]] if len(each) == 1 else reason}"
+        for reason, each in names.items()
+    ]
+
+
+def _meet(connection: Connection, choice: Nodes, generation: Generation | None, need_all: bool) -> Session:
+    wanted = fingerprint(generation.path) if generation else None
+    arguments = {"engine": choice.engine, "generation": generation and str(generation.path), "wanted": wanted}
+    for rank in range(choice.count):
+        address = choice.hosts[rank].address if choice.hosts else None
+        connection.send([rank], {"do": "look", "arguments": {**arguments, "address": address}})
+    found: dict[int, Facts] = {}
+    lost: dict[int, str] = {}
+    deadline = float("inf")
+    while len(found) + len(lost) < choice.count and time.monotonic() < deadline:
+        for rank, message in connection.poll():
+            if "facts" in message:
+                gpus = [Gpu(**each) for each in message["facts"]["gpus"]]
+                found[rank] = Facts(**{**message["facts"], "gpus": gpus})
+            elif "lost" in message:
+                found.pop(rank, None)
+                lost[rank] = message["lost"]
+        if lost and need_all:
+            # A moment more, so that one message can name every node that fails at once.
+            deadline = min(deadline, time.monotonic() + 1)
+    if choice.engine == "slurm" and not found:
+        raise Failure("Slurm did not start the job", details=sorted(set(lost.values())))
+    names = dict(enumerate(host.name for host in choice.hosts))
+    if choice.engine == "slurm":
+        listed = next(iter(found.values())).environment.get("SLURM_STEP_NODELIST", "")
+        names = dict(enumerate(hosts.expand(listed, "SLURM_STEP_NODELIST")))
+    if choice.engine != "ssh":
+        names |= {rank: facts.hostname for rank, facts in found.items()}
+    lacking = {rank: facts for rank, facts in found.items() if generation and not facts.generation}
+    for rank, facts in lacking.items():
+        assert generation
+        lost[rank] = f"{generation.path.parent.parent} holds {facts.instead or 'nothing'} there, not {wanted}"
+    missing = {names.get(rank, f"rank-{rank}"): reason for rank, reason in sorted(lost.items())}
+    if missing and need_all:
+        hint = "Check that `ssh HOST true` works without a question." if choice.engine == "ssh" else None
+        if lacking:
+            hint = (
+                "Share the prefix, or install it there: `bundle`, then `all --bundle FILE` with these nodes."
+            )
+        summary = f"Nothing was started: rank {min(lost)} ({next(iter(missing))}) cannot take part"
+        raise Failure(summary, details=grouped(missing), hint=hint)
+    nodes = [Node(rank, names[rank], facts) for rank, facts in sorted(found.items()) if rank not in lost]
+    return Session(choice, nodes, missing, connection)
+
+
+@contextlib.contextmanager
+def connect(
+    choice: Nodes, user: Mapping[str, str], generation: Generation | None, *, need_all: bool = True
+) -> Iterator[Session]:
+    """Reach every node, and check that it has this generation. No process of ours outlives the block."""
+    connection = Connection(choice, user)
+    try:
+        connection.open(generation.python if generation else None)
+        yield _meet(connection, choice, generation, need_all)
+    finally:
+        connection.close()

@@ -1,0 +1,135 @@
+"""The options that choose nodes, which several commands share."""
+
+import shlex
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rocm_jax_install.commands._options import Command, absolute
+from rocm_jax_install.errors import BadInput
+from rocm_jax_install.surroundings import user_variables
+
+if TYPE_CHECKING:
+    from rocm_jax_install.cluster.hosts import Nodes
+
+_NODE_OPTIONS = [
+    click.option(
+        "--nodes",
+        type=click.IntRange(1, 10_000),
+        metavar="N",
+        help="Use N nodes through Slurm: those of this allocation, else a new one.",
+    ),
+    click.option(
+        "--hosts",
+        metavar="LIST|FILE",
+        help="Use these nodes through SSH: node[01-04], a hostfile or a CVS cluster file.",
+    ),
+    click.option(
+        "--gpus-per-node", type=click.IntRange(1), metavar="N", help="GPUs on each node. [default: all]"
+    ),
+    click.option(
+        "--slurm", metavar="OPTION", multiple=True, help="For srun, such as --slurm=--time=60. Repeatable."
+    ),
+    click.option(
+        "--ssh-config",
+        metavar="FILE",
+        type=click.Path(exists=True, dir_okay=False),
+        help="Use this in place of ~/.ssh/config.",
+    ),
+    click.option(
+        "--env", metavar="NAME[=VALUE]", multiple=True, help="Set, or pass on, a variable. Repeatable."
+    ),
+]
+
+hang_option = click.option(
+    "--hang-timeout",
+    type=click.IntRange(0),
+    default=1800,
+    show_default=True,
+    metavar="SECONDS",
+    help="End a run whose nodes all make no progress for this long. 0: never.",
+)
+sbatch_option = click.option("--sbatch", is_flag=True, help="Print a Slurm batch script for this command.")
+
+
+def node_options(command: Command) -> Command:
+    """Adds the keyword arguments that `chosen_nodes` reads."""
+    for option in reversed(_NODE_OPTIONS):
+        command = option(command)
+    return command
+
+
+def _variables(given: tuple[str, ...]) -> dict[str, str]:
+    from rocm_jax_install.cluster.hosts import VARIABLE_NAME
+
+    variables, user = {}, user_variables()
+    for text in given:
+        name, has_value, value = text.partition("=")
+        if not VARIABLE_NAME.fullmatch(name):
+            raise BadInput(f"--env: `{name}` is not a variable's name")
+        if not has_value and name not in user:
+            raise BadInput(f"--env {name}: it is not set in this shell", hint=f"Write --env {name}=VALUE.")
+        variables[name] = value if has_value else user[name]
+    return variables
+
+
+def chosen_nodes(options: Mapping[str, Any]) -> "Nodes":
+    """Its `engine` is "local" when neither --nodes nor --hosts was given."""
+    from rocm_jax_install.cluster import hosts
+
+    try:
+        slurm_options = [word for text in options["slurm"] for word in shlex.split(text)]
+    except ValueError as error:
+        raise BadInput(f"--slurm: {error}") from None
+    return hosts.choose(
+        options["nodes"],
+        options["hosts"],
+        gpus_per_node=options["gpus_per_node"],
+        slurm_options=slurm_options,
+        ssh_config=absolute(options["ssh_config"]) if options["ssh_config"] else None,
+        variables=_variables(options["env"]),
+    )
+
+
+def other_nodes(options: Mapping[str, Any]) -> "Nodes | None":
+    """For commands that work on this machine in their own way: the nodes, if any were named."""
+    if options["nodes"] or options["hosts"] is not None:
+        return chosen_nodes(options)
+    if stray := [name for name in ("gpus_per_node", "slurm", "ssh_config", "env") if options[name]]:
+        raise BadInput(f"--{stray[0].replace('_', '-')} needs --nodes or --hosts")
+    return None
+
+
+def repeated(options: Mapping[str, Any], leave_out: tuple[str, ...]) -> list[str]:
+    """The current command's options as words again, for running it somewhere else."""
+    words = []
+    for option in click.get_current_context().command.params:
+        value = options.get(option.name or "")
+        if (
+            not isinstance(option, click.Option)
+            or option.name in leave_out
+            or value in (None, option.default)
+        ):
+            continue
+        if option.is_flag:
+            words += option.opts[:1] if value else option.secondary_opts[:1]
+        else:
+            words += [f"{option.opts[0]}={each}" for each in (value if option.multiple else [value])]
+    return words
+
+
+def batch_script(nodes: "Nodes", prefix: object, options: Mapping[str, Any], rest: list[str]) -> str:
+    from rocm_jax_install.cluster.preview import batch_script
+    from rocm_jax_install.redact import is_secret_name
+
+    for word in (*options["env"], *rest):
+        name, _, value = word.partition("=")
+        if value and name.isidentifier() and is_secret_name(name):
+            raise BadInput(
+                f"The batch script would hold the value of {name}",
+                hint="Export it, as HF_TOKEN for Hugging Face: sbatch passes your variables on.",
+            )
+    own = repeated(options, ("prefix", "sbatch", "slurm"))
+    name = click.get_current_context().info_name or ""
+    return batch_script(nodes, [name, f"--prefix={prefix}", *own, "--", *rest])

@@ -1,0 +1,1 @@
+"""Trains a model on an installed generation, through Primus or straight with MaxText."""

@@ -1,0 +1,217 @@
+"""Runs one training, keeps its logs, and judges it."""
+
+import contextlib
+import itertools
+import re
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TextIO
+
+from rocm_jax_install import console, files
+from rocm_jax_install.cluster import hosts, preview, variables
+from rocm_jax_install.cluster.hosts import Nodes
+from rocm_jax_install.cluster.session import Ending, Node, connect, grouped
+from rocm_jax_install.cluster.variables import Settings
+from rocm_jax_install.errors import Failure
+from rocm_jax_install.logs import explain
+from rocm_jax_install.logs.steps import Step, parse_evaluation, parse_step
+from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.prefix import Generation
+from rocm_jax_install.training import recipe as recipes
+from rocm_jax_install.training.recipe import Recipe, Training
+
+_CPU_BACKEND = re.compile(r"Jax Backend: cpu\b")
+_PLANNED_STEPS = re.compile(r"Config param steps: (\d+)")
+_FINDINGS_SHOWN = 2
+_TAIL_LINES = 12
+
+# Gets each line of each node, without colours and secrets. Text that it returns ends the run as a failure.
+OnLine = Callable[[Node, str], str | None]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`failure` is None if it trained. The lists have one entry for each rank."""
+
+    recipe: Recipe
+    failure: Failure | None
+    nodes: list[Node]
+    logs: list[Path]
+    gpus_per_node: int
+    first_step: Step | None
+    last_step: Step | None
+    seconds: float
+
+
+def _prepare(
+    generation: Generation,
+    record: Installed,
+    training: Training,
+    choice: Nodes,
+    nodes: Sequence[Node],
+    user: Mapping[str, str],
+) -> tuple[Recipe, list[Settings]]:
+    settings = variables.for_nodes(choice, nodes, user, record.platform, training.variables)
+    recipe = recipes.decide(generation, record, training, nodes[0], settings[0])
+    for each in settings:
+        recipes.add_variables(each, generation, record, training, recipe)
+    return recipe, settings
+
+
+def _route(recipe: Recipe) -> str:
+    if recipe.route == "primus":
+        return f"through `primus-cli direct`, with {recipe.config.parent.name}/{recipe.config.name}"
+    return f"straight with MaxText ({recipe.reason})"
+
+
+def _describe(
+    generation: Generation,
+    record: Installed,
+    choice: Nodes,
+    user: Mapping[str, str],
+    nodes: Sequence[Node],
+    recipe: Recipe,
+    settings: Sequence[Settings],
+) -> str:
+    command = recipes.command(recipe, generation, nodes[0], settings[0])
+    launch = preview.describe(choice, user, record, nodes, settings, command)
+    return f"Model: {recipe.name}, {_route(recipe)}\n{launch}"
+
+
+def describe(generation: Generation, training: Training, choice: Nodes, user: Mapping[str, str]) -> str:
+    """What `train` would run. It reaches no node, and writes nothing."""
+    record, nodes = generation.record(), preview.imagined(choice, user, generation)
+    training = replace(training, folder=training.folder.absolute())
+    recipe, settings = _prepare(generation, record, training, choice, nodes, user)
+    return _describe(generation, record, choice, user, nodes, recipe, settings)
+
+
+class _Watch:
+    """Reads the ranks' lines as they come."""
+
+    def __init__(self, recipe: Recipe, logs: Sequence[TextIO], on_line: OnLine | None, quiet: bool) -> None:
+        self._recipe, self._logs, self._on_line, self._quiet = recipe, logs, on_line, quiet
+        self.first: Step | None = None
+        self.last: Step | None = None
+        self.planned: int | None = None
+
+    def is_progress(self, line: str) -> bool:
+        """Once steps have begun, a stuck job's warnings must not count."""
+        return not self.last or bool(parse_step(line) or parse_evaluation(line))
+
+    def take(self, node: Node, _stream: str, line: str) -> str | None:
+        self._logs[node.rank].write(line + "\n")
+        objection = self._on_line(node, line) if self._on_line else None
+        if not self.planned and (planned := _PLANNED_STEPS.search(line)):
+            self.planned = int(planned[1])
+        if self._recipe.on_gpus and _CPU_BACKEND.search(line):
+            return "is running on the CPU, not on its GPUs"
+        if step := parse_step(line):
+            if not self.last or step.step > self.last.step:
+                self.first, self.last = self.first or step, step
+                self._show(step)
+            if not step.finite:
+                return f"reported a loss or a speed that is not a number, at step {step.step}"
+        return objection
+
+    def _show(self, step: Step) -> None:
+        parts = [f"step {step.step:>4}"]
+        parts += [f"loss {step.loss:7.3f}"] if step.loss is not None else []
+        parts += [f"{step.tokens_per_device:9,.0f} tokens/s/device"] if step.tokens_per_device else []
+        parts += [f"{step.seconds:8.3f} s"] if step.seconds is not None else []
+        if not self._quiet:
+            console.say("  ".join(parts))
+
+
+def _fresh(path: Path) -> Path:
+    """An earlier run's file in the same folder moves aside."""
+    if path.exists():
+        names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
+    return path
+
+
+def _failure(ending: Ending, log: Path) -> Failure:
+    # We know better than the log why a run that we ended has no step.
+    findings = [each for each in explain.explain([log]) if each.id != "no-step" or not ending.code]
+    details = [line for finding in findings[:_FINDINGS_SHOWN] for line in explain.describe(finding)]
+    if not findings:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - (1 << 14)))
+            tail = file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
+        details = [f"| {line[:300]}" for line in tail]
+    return Failure(ending.summary, details=details, hint=f"Its whole log is {log}")
+
+
+def _check_gpus(nodes: Sequence[Node], settings: Sequence[Settings]) -> None:
+    counts = {
+        node.name: len(variables.gpus_of(node, each)) for node, each in zip(nodes, settings, strict=True)
+    }
+    if len(set(counts.values())) > 1:
+        raise Failure(
+            "Nothing was started: the nodes have different numbers of GPUs",
+            details=grouped({name: f"{count} GPUs" for name, count in counts.items()}),
+            hint="`doctor` with these nodes says why. --gpus-per-node N uses fewer on each.",
+        )
+    if not any(counts.values()):
+        obstacle = nodes[0].facts.gpu_obstacle or "the visibility variables hide every GPU"
+        console.warn(f"{nodes[0].name}: {obstacle}")
+
+
+def train(
+    generation: Generation,
+    training: Training,
+    choice: Nodes,
+    user: Mapping[str, str],
+    on_line: OnLine | None = None,
+    *,
+    quiet: bool = False,
+) -> Outcome:
+    """A run that fails is an outcome. Bad input, and nodes that cannot be reached, raise."""
+    record, training = generation.record(), replace(training, folder=training.folder.absolute())
+    recipes.subject(generation, training)
+    folder = training.folder
+    with connect(choice, user, generation) as session, contextlib.ExitStack() as stack:
+        nodes, started = session.nodes, time.monotonic()
+        recipe, settings = _prepare(generation, record, training, choice, nodes, user)
+        if recipe.on_gpus:
+            _check_gpus(nodes, settings)
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(generation.record_path, _fresh(folder / "installed.json"))
+        launch = _describe(generation, record, choice, user, nodes, recipe, settings)
+        files.write_atomically(_fresh(folder / "launch.txt"), (launch + "\n").encode(errors="replace"))
+        logs = [_fresh(folder / f"rank-{node.rank}.log") for node in nodes]
+        opened = [stack.enter_context(log.open("w", encoding="utf-8", buffering=1)) for log in logs]
+        if not quiet:
+            where = hosts.fold(node.name for node in nodes)
+            console.say(f"Training {recipe.name} on {where}, {_route(recipe)}.\nLogs: {folder}")
+        watch = _Watch(recipe, opened, on_line, quiet)
+        results = session.run(
+            {
+                node.rank: recipes.job(recipe, generation, training, node, settings[node.rank])
+                for node in nodes
+            },
+            watch.take,
+            timeout=training.timeout,
+            hang_timeout=training.hang_timeout,
+            is_progress=watch.is_progress,
+        )
+    failed = results.first_failure
+    if not failed and not watch.last:
+        failed = Ending(nodes[0], 0, "exited with status 0, but without a single training step")
+    elif not failed and watch.last and watch.planned and watch.last.step + 1 < watch.planned:
+        console.warn(f"Training ended at step {watch.last.step} of {watch.planned}; {logs[0]} may say why")
+    devices = variables.values(settings[0]).get("GPUS_PER_NODE", "0")
+    return Outcome(
+        recipe,
+        _failure(failed, logs[failed.node.rank]) if failed else None,
+        nodes,
+        logs,
+        int(devices),
+        watch.first,
+        watch.last,
+        time.monotonic() - started,
+    )
