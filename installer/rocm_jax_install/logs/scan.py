@@ -67,8 +67,9 @@ class Scan:
         if has_steps:
             self._note_last_step(shapes, lines, first)
         if has_traceback:
-            headers = [index for index, shape in enumerate(shapes) if shape in self._headers]
-            self.tracebacks.feed(lines[:-1], first, headers)
+            lines.pop()
+            backwards = (index for index in reversed(range(len(shapes))) if shapes[index] in self._headers)
+            self.tracebacks.feed(lines, first, backwards)
         if last := block[-2 * _LONGEST_MESSAGE :].rstrip().rpartition("\n")[2]:
             self.last_message = split_prefix(last[:_LONGEST_MESSAGE])[1]
         if self._remembered > _REMEMBERED_BYTES:

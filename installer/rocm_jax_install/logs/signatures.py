@@ -84,8 +84,8 @@ class Sieve:
         self._texts = []
         for text in texts:
             words = shape_of(text).translate(_LETTERS_ONLY).split()
-            # Ranks that share a file run their lines together, which can glue something to an outer word.
-            self._texts.append((text, shape_of(text).decode(), frozenset(words[1:-1] or words)))
+            # Ranks that share a file run their lines together, which can glue something to the first word.
+            self._texts.append((text, shape_of(text).decode(), frozenset(words[1:] if words[2:] else words)))
         self._words = frozenset[bytes]().union(*(words for _, _, words in self._texts))
 
     def sift(self, shapes: Sequence[bytes]) -> dict[bytes, set[str]]:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rocm_jax_install.logs.reading import split_prefix
@@ -44,11 +44,12 @@ class Tracebacks:
     def unfinished(self) -> bool:
         return bool(self._open)
 
-    def feed(self, lines: Sequence[str], first_number: int, headers: Sequence[int]) -> None:
-        """Take a block of lines, and the indexes of those that hold the header."""
+    def feed(self, lines: Sequence[str], first_number: int, headers: Iterator[int]) -> None:
+        """Take a block of lines, and the indexes of those that hold the header, the last first."""
+        starts = list(itertools.islice(headers, 1 if self._followed > _BUDGET else None))
         done = 0
-        for start in itertools.chain([0] if self._open else [], headers):
-            if start < done or (self._followed > _BUDGET and start and start != headers[-1]):
+        for start in [*([0] if self._open else []), *reversed(starts)]:
+            if start < done:
                 continue
             for index in range(start, len(lines)):
                 self._take(lines[index][:_LONGEST_LINE], first_number + index)
