@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rocm_jax_install import __version__, console, files, tasks
 from rocm_jax_install.console import Step
-from rocm_jax_install.env import activation, variables
+from rocm_jax_install.env import activation, modulefile, variables
 from rocm_jax_install.errors import Failure
 from rocm_jax_install.fetching import archive
 from rocm_jax_install.fetching.git import is_commit, source_key
@@ -162,7 +162,6 @@ class Assembler:
 
     def _write_files(self, wanted: Activation, title: str) -> None:
         generation, packages = self._generation, sorted(self._work.packages.items())
-        (generation.path / ".manifest").mkdir()
         listing = [
             ["Package", "Version"],
             ["-" * 7, "-" * 7],
@@ -170,6 +169,7 @@ class Assembler:
         ]
         texts = {
             "env.sh": activation.render(wanted, title),
+            modulefile.PLACE: modulefile.render(wanted, title),
             ".manifest/requirements.txt": format_table(listing) + "\n",
             generation.constraints_path.name: "".join(
                 f"{name}=={each.version}\n" for name, each in packages if each.origin != "editable"
@@ -177,6 +177,7 @@ class Assembler:
             **self._target.manifest.files(),
         }
         for name, text in texts.items():
+            (generation.path / name).parent.mkdir(exist_ok=True)
             (generation.path / name).write_bytes(os.fsencode(text))
 
     def _describe(self, parent: int | None) -> Installed:

@@ -16,6 +16,7 @@ from rocm_jax_install.manifests.record import Installed, Versioned, read_stored
 LINKS = {
     "env.sh": "env.sh",
     "installed.json": "installed.json",
+    "modulefiles": "modulefiles",
     "rocm": "rocm",
     "venv": "venv",
     "workspace/.manifest": ".manifest",
