@@ -25,7 +25,7 @@ def check_compute(spec: Spec, report: Report) -> None:
     # A wrong count leaves devices worth checking. A wrong backend does not.
     if "devices" not in check("backend", partial(check_backend, spec)).metrics:
         return
-    devices = list(enumerate(jax.local_devices()))
+    devices = list(enumerate(jax.local_devices())) if spec.kernels else []
 
     # Operands and references are costly, so each is made once and goes round all the devices.
     formats = [kernels.gemm_formats(spec, index, device) for index, device in devices]

@@ -18,6 +18,8 @@ class Spec:
     path: Path
     platform: str
     compute: bool
+    # False once each device has been checked, and only the links between them are left.
+    kernels: bool
     devices: int | None
     arch: tuple[str, ...]
     imports: tuple[str, ...]
@@ -44,6 +46,7 @@ def read_spec(path: Path) -> Spec:
         path=path.resolve(),
         platform=keys["platform"],
         compute=keys["compute"],
+        kernels=keys.get("kernels", True),
         devices=keys.get("devices"),
         arch=tuple(keys.get("arch", ())),
         imports=tuple(keys.get("imports", ())),

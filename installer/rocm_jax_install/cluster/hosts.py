@@ -14,6 +14,7 @@ from rocm_jax_install.errors import BadInput
 from rocm_jax_install.text import read_text
 
 MOST_NODES = 10_000
+_LONGEST_LIST = 100
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _HOST = re.compile(r"(\w[\w.@-]*@)?[\w:][\w.:%-]*", re.ASCII)
 _FORMS = "Give names (node1,node2), ranges (node[01-16,20]), a hostfile or a CVS cluster file."
@@ -190,3 +191,10 @@ def fold(names: Iterable[str]) -> str:
         spans = (run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
         folded.append(f"{head}[{','.join(spans)}]{tail}")
     return ",".join(folded)
+
+
+def counted(names: Sequence[str]) -> str:
+    """The folded names, and their number where it is hard to see. A very long list is cut short."""
+    folded = fold(names)
+    folded = folded if len(folded) <= _LONGEST_LIST else folded[:_LONGEST_LIST].rpartition(",")[0] + ",..."
+    return f"{folded} ({len(names)} nodes)" if len(names) > 2 else folded

@@ -211,12 +211,15 @@ def _secrets(nodes: Mapping[int, Node], jobs: Mapping[int, Job]) -> list[str]:
     return sorted(long_enough, key=len, reverse=True)
 
 
+def without_name(text: str, name: str) -> str:
+    return re.sub(rf"(?<![\w.-]){re.escape(name.rpartition('@')[2])}(?![\w-])", "HOST", text)
+
+
 def grouped(reasons: Mapping[str, str]) -> list[str]:
     """One line for each distinct reason, with the nodes that gave it."""
     names: dict[str, list[str]] = {}
     for name, reason in reasons.items():
-        own = rf"(?<![\w.-]){re.escape(name.rpartition('@')[2])}(?![\w-])"
-        names.setdefault(re.sub(own, "HOST", reason), []).append(name)
+        names.setdefault(without_name(reason, name), []).append(name)
     return [
         f"{hosts.fold(each)}: {reasons[each[0]] if len(each) == 1 else reason}"
         for reason, each in names.items()

@@ -71,7 +71,7 @@ def _of_the_stack(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in sorted(env.items()) if name.startswith(_OF_THE_STACK)}
 
 
-def _chosen(choice: Nodes, node: Node, user: Mapping[str, str], extra: Mapping[str, str]) -> Settings:
+def set_by_user(choice: Nodes, node: Node, user: Mapping[str, str], extra: Mapping[str, str]) -> Settings:
     """What the user set, from the weakest place to the strongest."""
     own = without_activation(node.facts.environment)
     settings = _labelled(_of_the_stack(own), "the node's shell" if choice.engine == "ssh" else "your shell")
@@ -193,7 +193,7 @@ def for_nodes(
     one_network = len({node.facts.network for node in nodes}) == 1
     result = []
     for rank, node in enumerate(nodes):
-        settings = _chosen(choice, node, user, extra or {})
+        settings = set_by_user(choice, node, user, extra or {})
         if choice.engine != "local":
             settings.pop("NNODES", None)
             settings.pop("NODE_RANK", None)

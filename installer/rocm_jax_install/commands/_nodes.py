@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from rocm_jax_install import console
 from rocm_jax_install.commands._options import Command, absolute
 from rocm_jax_install.errors import BadInput
 from rocm_jax_install.surroundings import user_variables
@@ -13,6 +14,7 @@ from rocm_jax_install.surroundings import user_variables
 if TYPE_CHECKING:
     from rocm_jax_install.cluster.hosts import Nodes
 
+NAMES = ("nodes", "hosts", "gpus_per_node", "slurm", "ssh_config", "env")
 _NODE_OPTIONS = [
     click.option(
         "--nodes",
@@ -96,7 +98,7 @@ def other_nodes(options: Mapping[str, Any]) -> "Nodes | None":
     """For commands that work on this machine in their own way: the nodes, if any were named."""
     if options["nodes"] or options["hosts"] is not None:
         return chosen_nodes(options)
-    if stray := [name for name in ("gpus_per_node", "slurm", "ssh_config", "env") if options[name]]:
+    if stray := [name for name in NAMES[2:] if options[name]]:
         raise BadInput(f"--{stray[0].replace('_', '-')} needs --nodes or --hosts")
     return None
 
@@ -117,6 +119,18 @@ def repeated(options: Mapping[str, Any], leave_out: tuple[str, ...]) -> list[str
         else:
             words += [f"{option.opts[0]}={each}" for each in (value if option.multiple else [value])]
     return words
+
+
+def compare(nodes: "Nodes", arguments: list[str], as_json: bool) -> int:
+    """Run `doctor ARGUMENTS` on the nodes, print how they compare, and return the worst exit code."""
+    from rocm_jax_install.cluster.comparison import examine
+
+    comparison = examine(nodes, user_variables(), arguments)
+    if as_json:
+        console.emit_json(comparison.as_data())
+    else:
+        console.emit(comparison.as_text())
+    return comparison.exit_code
 
 
 def batch_script(nodes: "Nodes", prefix: object, options: Mapping[str, Any], rest: list[str]) -> str:
