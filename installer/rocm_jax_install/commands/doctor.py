@@ -2,11 +2,12 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import click
 
 from rocm_jax_install import console
-from rocm_jax_install.commands import _options
+from rocm_jax_install.commands import _nodes, _options
 from rocm_jax_install.errors import BadInput
 
 
@@ -33,6 +34,7 @@ from rocm_jax_install.errors import BadInput
     help="Also write a redacted .tar.gz to attach to a bug report.",
 )
 @click.option("--verbose", "-v", is_flag=True, help="Also list every flag and variable, and who set it.")
+@_nodes.node_options
 @_options.json_option
 def command(
     prefix: str | None,
@@ -44,11 +46,12 @@ def command(
     report: str | None,
     verbose: bool,
     as_json: bool,
+    **where: Any,
 ) -> int:
     """Check that this host, and the prefix if there is one, are fit to train.
 
     Needs no root and no install, and changes nothing. Exits with 3 if the host is unfit, and with 1 if the
-    environment is. Warnings leave the status at 0.
+    environment is. With --nodes or --hosts, it runs on each node and shows where they differ.
     """
     from rocm_jax_install.health import presentation
     from rocm_jax_install.health.examination import examine
@@ -57,6 +60,21 @@ def command(
 
     if cpu and release not in (None, "cpu"):
         raise BadInput("--cpu and --release name two releases")
+    if nodes := _nodes.other_nodes(where):
+        if sysroot or report or verbose:
+            raise BadInput("--sysroot, --report and --verbose are for one host, not for --nodes or --hosts")
+        named = _options.optional_prefix(prefix)
+        if release and os.path.isfile(release):
+            release = str(_options.absolute(release))
+        passed = {
+            "prefix": named and named.path,
+            "release": "cpu" if cpu else release,
+            "arch": arch,
+            "python": python,
+        }
+        return _nodes.compare(
+            nodes, [f"--{name}={value}" for name, value in passed.items() if value], as_json
+        )
     root = captured_root(_options.absolute(sysroot)) if sysroot else LIVE
     # A capture of another host has nothing to do with the prefix that this shell happens to use.
     place = _options.optional_prefix(prefix) if prefix or root == LIVE else None

@@ -25,6 +25,12 @@ def _fix(finding: Finding, examination: Examination) -> str | None:
     return finding.fix
 
 
+def _whole_fix(finding: Finding, examination: Examination) -> str:
+    """For readers of one finding, who do not see the administrator's block."""
+    steps = "; ".join(line.removeprefix("# ") for line in finding.as_root)
+    return " ".join(filter(None, [_fix(finding, examination), steps and f"For an administrator: {steps}"]))
+
+
 def administrator_block(examination: Examination) -> list[str]:
     """Shell lines to forward, each group under the reason for it."""
     findings = [finding for _, finding in examination.findings]
@@ -64,7 +70,7 @@ def as_data(examination: Examination) -> dict[str, Any]:
                 "severity": finding.severity,
                 "message": plain(finding.message),
                 "evidence": list(map(plain, finding.evidence or [finding.message])),
-                "fix": _fix(finding, examination),
+                "fix": _whole_fix(finding, examination),
                 "needs_administrator": bool(finding.as_root or finding.missing),
             }
             for check, finding in examination.findings
