@@ -196,7 +196,8 @@ def _newer(path: Path, data: dict[str, Any]) -> Suite:
         variables=variables,
         gpu=config.gpu_name or None,
         gpus_per_node=config.gpus_per_node,
-        distributed="NCCL_IB_HCA" in variables,
+        # Left empty, the ports are detected, and the nodes that are named decide.
+        distributed=("NCCL_IB_HCA" in variables or None) if "NCCL_IB_HCA" in config.container.env else False,
         tokenizer=params.hf_model_id,
         **_shared(path, config, data, "train_params"),
     )

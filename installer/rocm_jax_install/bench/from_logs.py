@@ -20,7 +20,7 @@ from rocm_jax_install.logs.reading import STDIN
 from rocm_jax_install.manifests.record import Installed, read_stored
 
 # Where the first node's log lies, under the folder of a `train` run, of CVS or of a Primus experiment.
-_FIRST_NODE_LOGS = ("node-0.log", "out-node0/training.log", "logs/*/rank-0/debug.log")
+_FIRST_NODE_LOGS = ("rank-0.log", "out-node0/training.log", "logs/*/rank-0/debug.log")
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class _Source:
     sweep: str | None = None
     nodes: int | None = None
     failure: str | None = None
+    devices: int | None = None
 
 
 def report(paths: Sequence[Path], names: Sequence[str], setting: Setting) -> Result:
@@ -81,7 +82,7 @@ def report(paths: Sequence[Path], names: Sequence[str], setting: Setting) -> Res
     if limits:
         declared = [sweep.name for sweep in suite.sweeps] if suite else None
         limits.require([run.name for run in result.sweeps], declared)
-        result.thresholds = _printable(str(limits.path)) + ("" if limits.enforce else " (not enforced)")
+        result.thresholds = limits.label
     _tell_apart(result.sweeps)
     return result
 
@@ -105,22 +106,7 @@ def _sources(path: Path, result: Result) -> list[_Source]:
         _add_installed(path.parent, result)
         return [_Source(path)]
     if (path / results.FILE_NAME).exists():
-        earlier = results.load(path)
-        result.versions |= earlier.versions
-        result.machine, result.gpu, result.architecture = earlier.machine, earlier.gpu, earlier.architecture
-        result.stages += earlier.stages
-        result.complete &= earlier.complete
-        result.sweeps += [run for run in earlier.sweeps if run.skipped]
-        return [
-            _Source(
-                path / run.log,
-                run.name,
-                run.nodes,
-                run.checks[0].detail if run.checks[0].status == "FAIL" else None,
-            )
-            for run in earlier.sweeps
-            if run.log and run.checks
-        ]
+        return _sources_of_result(path, result)
     _add_installed(path, result)
     for pattern in _FIRST_NODE_LOGS:
         if found := sorted(path.glob(pattern)):
@@ -129,6 +115,31 @@ def _sources(path: Path, result: Result) -> list[_Source]:
         f"{path} is a folder, and not that of a bench, a `train` run or a Primus experiment",
         hint="Name the log files themselves.",
     )
+
+
+def _sources_of_result(folder: Path, result: Result) -> list[_Source]:
+    """Its sweeps are judged again. Its other stages, and sweeps with no log, stand as they are."""
+    earlier = results.load(folder)
+    result.versions |= earlier.versions
+    result.machine, result.gpu, result.architecture = earlier.machine, earlier.gpu, earlier.architecture
+    result.complete &= earlier.complete
+    result.notes += earlier.notes
+    for run in earlier.stages:
+        if run.log and (folder / run.log).exists():
+            run.excerpt = RunLog(folder / run.log, Rules()).excerpt
+        run.log = run.log and _printable(os.path.abspath(folder / run.log))
+        result.stages.append(run)
+    result.sweeps += [run for run in earlier.sweeps if not run.log]
+    sources = []
+    for run in earlier.sweeps:
+        broke = (
+            each.detail
+            for each in run.checks
+            if each.name in ("training", "devices") and each.status == "FAIL"
+        )
+        if run.log:
+            sources.append(_Source(folder / run.log, run.name, run.nodes, next(broke, None), run.devices))
+    return sources
 
 
 def _add_installed(folder: Path, result: Result) -> None:
@@ -167,7 +178,7 @@ def _contradicts(one: sweeps.Shape, other: sweeps.Shape) -> bool:
 
 
 def _hardware(source: _Source, log: RunLog, setting: Setting, peak: float | None) -> Hardware:
-    nodes, logged = setting.nodes or source.nodes, log.whole_setting("Num_devices")
+    nodes, logged = setting.nodes or source.nodes, log.whole_setting("Num_devices") or source.devices
     if logged and not (nodes and setting.gpus_per_node):
         per_node = setting.gpus_per_node or (setting.suite.gpus_per_node if setting.suite else None)
         return Hardware(nodes or (max(logged // per_node, 1) if per_node else None), logged, peak)

@@ -12,6 +12,7 @@ Metrics = dict[str, int | float | None]
 
 TFLOPS = "training.tflops_per_sec_per_gpu"
 TOKENS = "training.tokens_per_sec_per_gpu"
+TOTAL_TOKENS = "training.tokens_per_sec_total"
 FINAL_LOSS = "training.final_loss"
 LOSS_DECREASED = "training.loss_decreased"
 STEADY_TOKENS = "steady.tokens_per_sec_per_gpu"
@@ -24,7 +25,7 @@ LOAD_SECONDS = "training.checkpoint_load_seconds"
 UNITS = {
     TFLOPS: "TFLOP/s/GPU",
     TOKENS: "tokens/s/GPU",
-    "training.tokens_per_sec_total": "tokens/s",
+    TOTAL_TOKENS: "tokens/s",
     "training.scaling_efficiency_pct": "%",
     "training.step_time_seconds": "s",
     "training.step_time_mean_ms": "ms",
@@ -80,7 +81,7 @@ def compute(series: Series, rules: Rules, hardware: Hardware) -> Metrics:
     metrics: Metrics = {
         TFLOPS: _mean(step.tflops_per_device for step in series.tail),
         TOKENS: tokens,
-        "training.tokens_per_sec_total": total,
+        TOTAL_TOKENS: total,
         "training.scaling_efficiency_pct": _scaled(total, 100 / ideal if ideal else None),
         "training.step_time_seconds": _mean(step.seconds for step in series.tail),
         "training.step_time_mean_ms": 1000 * seconds.total / seconds.count if seconds.count else None,

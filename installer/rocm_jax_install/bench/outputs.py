@@ -44,15 +44,15 @@ class Outputs:
     margin_percent: float = 5.0
 
     def __post_init__(self) -> None:
-        self._earlier = results.load(self.against) if self.against else None
+        self.earlier = results.load(self.against) if self.against else None
         if self.perf_csv:
             perf_csv.check(self.perf_csv)
         if self.record and self.record.exists():
             raise BadInput(f"--record would replace {self.record}", hint="Remove it, or name another file.")
 
     def add_comparison(self, result: Result) -> None:
-        if self._earlier and self.against:
-            result.comparison = compare.compare(result, self._earlier, self.against)
+        if self.earlier and self.against:
+            result.comparison = compare.compare(result, self.earlier, self.against)
 
     def add_rows(self, folder: Path | None, result: Result, runs: list[results.Run]) -> None:
         if path := self.perf_csv or (folder and folder / "perf.csv"):

@@ -76,7 +76,7 @@ class Rules(Block):
     def _compile(cls, patterns: dict[str, str]) -> dict[str, str]:
         for name, pattern in patterns.items():
             try:
-                if re.search(pattern, ""):
+                if pattern and re.search(pattern, ""):
                     raise ValueError(f"`{name}` matches every line")
             except re.error as error:
                 raise ValueError(f"`{name}` is not a regular expression: {error}") from None
@@ -84,18 +84,23 @@ class Rules(Block):
 
 
 class ErrorPatterns:
-    """Finds the first line that shows an error."""
+    """Finds the first line that shows an error. As in CVS, letter case does not matter."""
 
     def __init__(self, rules: Rules) -> None:
         patterns = [*(rules.error_patterns or DEFAULT_ERROR_PATTERNS).items(), *CRASH_PATTERNS.items()]
-        self._patterns = [(name, re.compile(text, re.MULTILINE), _literals(text)) for name, text in patterns]
+        self._patterns = [
+            (name, re.compile(text, re.MULTILINE | re.IGNORECASE), _literals(text.lower()))
+            for name, text in patterns
+            if text
+        ]
 
     def search(self, text: str) -> str | None:
         """The pattern's name and the line that it matched, in one line or a block of them."""
+        lower = text.lower()
         matches = [
             (match.start(), name)
             for name, pattern, literals in self._patterns
-            if (not literals or any(map(text.__contains__, literals))) and (match := pattern.search(text))
+            if (not literals or any(map(lower.__contains__, literals))) and (match := pattern.search(text))
         ]
         if not matches:
             return None

@@ -84,6 +84,10 @@ class Thresholds:
     cells: dict[str, Cell]
     enforce: bool = True
 
+    @property
+    def label(self) -> str:
+        return str(self.path).encode(errors="replace").decode() + ("" if self.enforce else " (not enforced)")
+
     def name_of(self, sweep: str) -> str | None:
         """This file's spelling of a sweep's name."""
         return next((name for name in self.cells if canonical(name) == canonical(sweep)), None)

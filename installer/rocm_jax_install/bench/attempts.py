@@ -1,0 +1,164 @@
+"""Runs one training of a bench through `train`'s launcher, and remembers one that finished."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rocm_jax_install import console, files
+from rocm_jax_install.bench.plan import Launch, Plan
+from rocm_jax_install.bench.rules import ErrorPatterns
+from rocm_jax_install.cluster import hosts
+from rocm_jax_install.cluster.session import Node
+from rocm_jax_install.errors import Failure
+from rocm_jax_install.host import gpu_models
+from rocm_jax_install.logs.steps import parse_step
+from rocm_jax_install.manifests.record import Versioned, read_stored
+from rocm_jax_install.prefix import Generation
+from rocm_jax_install.redact import is_secret_name
+from rocm_jax_install.training import launch as launcher
+
+KEPT = ": kept from the earlier run"
+_RECORD = "finished.json"
+# Time for a crashing rank to finish its traceback before it is stopped.
+_LAST_WORDS_SECONDS = 1.0
+
+
+class Attempt(Versioned):
+    """What a training's log does not say. `log` is relative to the bench's folder."""
+
+    fingerprint: str
+    failure: str | None = None
+    log: str | None = None
+    failed_log: str | None = None
+    seconds: float | None = None
+    machine: str | None = None
+    nodes: int | None = None
+    devices: int | None = None
+    gpu: str | None = None
+    architecture: str | None = None
+    # Below 1 for a partition of a GPU.
+    share_of_gpu: float = 1.0
+
+
+class _Watch:
+    def __init__(self, patterns: ErrorPatterns) -> None:
+        self._patterns = patterns
+        self._objected = False
+        self.last_steps: dict[int, int] = {}
+
+    def take(self, node: Node, line: str) -> str | None:
+        if step := parse_step(line):
+            self.last_steps[node.rank] = step.step
+        if self._objected or not (error := self._patterns.search(line)):
+            return None
+        self._objected = True
+        time.sleep(_LAST_WORDS_SECONDS)
+        return f"was stopped: {error}"
+
+
+@dataclass(frozen=True)
+class Trainer:
+    plan: Plan
+    generation: Generation
+    user: Mapping[str, str]
+    folder: Path
+
+    def _fingerprint(self, launch: Launch) -> str:
+        """Everything that makes it another measurement, without the secrets."""
+        training, nodes = launch.training, self.plan.nodes
+        tables = (training.overrides, training.variables, nodes.variables, nodes.file_variables)
+        return files.key_of(
+            [
+                [
+                    {key: str(value) for key, value in each.items() if not is_secret_name(key)}
+                    for each in tables
+                ],
+                [training.model, training.precision, training.tiny, training.direct],
+                [
+                    str(self.generation.path),
+                    nodes.count,
+                    nodes.gpus_per_node,
+                    [host.name for host in nodes.hosts],
+                ],
+            ]
+        )
+
+    def finished(self, launch: Launch) -> Attempt | None:
+        """An earlier attempt at this very training that went through."""
+        path = launch.within(self.folder).folder / _RECORD
+        if not path.exists():
+            return None
+        attempt = read_stored(Attempt, path, hint="Delete it, and that run is repeated.")
+        if attempt.fingerprint != self._fingerprint(launch):
+            console.say(f"{launch.name}: its settings, nodes or generation have changed, so it runs again")
+            return None
+        return attempt if attempt.log and (self.folder / attempt.log).exists() else None
+
+    def forget(self, launch: Launch) -> None:
+        """With its output too: MaxText would go on from a checkpoint that an earlier attempt left."""
+        for stale in (_RECORD, "output"):
+            files.remove(launch.within(self.folder).folder / stale)
+
+    def train(self, launch: Launch, extra: Mapping[str, object] | None = None) -> Attempt:
+        training, fingerprint = launch.within(self.folder), self._fingerprint(launch)
+        training = replace(training, overrides={**training.overrides, **(extra or {})})
+        self.forget(launch)
+        watch = _Watch(ErrorPatterns(self.plan.suite.rules))
+        try:
+            outcome = launcher.train(self.generation, training, self.plan.nodes, self.user, watch.take)
+        except Failure as failure:
+            return Attempt(fingerprint=fingerprint, failure=in_one_line(failure))
+        gpus = outcome.nodes[0].facts.gpus or []
+        model = gpu_models.by_name(outcome.recipe.gpu or "")
+        units = gpus[0].compute_units if gpus else None
+        attempt = Attempt(
+            fingerprint=fingerprint,
+            failure=_cause(outcome) if outcome.failure else _unfinished(launch, outcome, watch),
+            log=str(outcome.logs[0].relative_to(self.folder)),
+            failed_log=_failed_log(outcome, self.folder),
+            seconds=outcome.seconds,
+            machine=hosts.fold(node.name for node in outcome.nodes),
+            nodes=len(outcome.nodes),
+            devices=len(outcome.nodes) * outcome.gpus_per_node or None,
+            gpu=outcome.recipe.gpu,
+            architecture=outcome.recipe.arch,
+            share_of_gpu=units / model.compute_units if units and model and model.compute_units else 1.0,
+        )
+        if not attempt.failure:
+            attempt.write(training.folder / _RECORD)
+        return attempt
+
+
+def in_one_line(failure: Failure) -> str:
+    return console.plain("; ".join([failure.summary, *failure.details]))
+
+
+def _cause(outcome: launcher.Outcome) -> str:
+    """The launcher's verdict, with the title and the fix of `explain`'s first finding, or the last line."""
+    assert outcome.failure
+    details = outcome.failure.details
+    for line in details:
+        console.say(f"  {line}")
+    titles = [line for line in details if not line.startswith((" ", "|"))]
+    fixes = [line.strip() for line in details if line.strip().startswith("fix:")]
+    evidence = [*titles[:1], *fixes[:1]] or [line.removeprefix("| ") for line in details[-1:]]
+    return "; ".join(part.rstrip(".") for part in (outcome.failure.summary, *evidence))
+
+
+def _failed_log(outcome: launcher.Outcome, folder: Path) -> str | None:
+    hint = (outcome.failure and outcome.failure.hint) or ""
+    return next((str(log.relative_to(folder)) for log in outcome.logs if str(log) in hint), None)
+
+
+def _unfinished(launch: Launch, outcome: launcher.Outcome, watch: _Watch) -> str | None:
+    """As in CVS, a run is complete once every node has logged its last step."""
+    final = (launch.steps or 0) - 1
+    for node in outcome.nodes:
+        last = watch.last_steps.get(node.rank)
+        # Primus need not show every rank's lines.
+        if last is None and outcome.recipe.route == "direct":
+            return f"{node} logged no step"
+        if last is not None and last < final:
+            return f"{node} ended after step {last}, short of step {final}"
+    return None

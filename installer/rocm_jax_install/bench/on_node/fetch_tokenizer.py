@@ -1,0 +1,32 @@
+"""Usage: python fetch_tokenizer.py REPOSITORY FOLDER
+
+Runs in the environment. Fetches a Hugging Face model's tokenizer, and none of its weights.
+"""
+
+import importlib
+import sys
+from pathlib import Path
+
+FILES = ["*token*", "config.json", "vocab.*", "merges.txt", "*.model"]
+VOCABULARIES = ["tokenizer.json", "vocab.*", "*.model", "*.tiktoken"]
+
+
+def present(folder: Path) -> bool:
+    return folder.is_file() or any(next(folder.glob(pattern), None) for pattern in VOCABULARIES)
+
+
+def main(repository: str, folder: Path) -> None:
+    if present(folder):
+        return
+    try:
+        importlib.import_module("huggingface_hub").snapshot_download(
+            repository, local_dir=folder, allow_patterns=FILES
+        )
+    except Exception as error:
+        sys.exit(f"{type(error).__name__}: {' '.join(str(error).split())}")
+    if not present(folder):
+        sys.exit(f"{repository} gave no tokenizer")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
