@@ -88,7 +88,7 @@ class Assembler:
         assert self._target.python.path is not None
         archives = {name: url for name, url in wanted.archives.items() if name not in resolved.versions()}
         with self._tools.step(
-            PACKAGES, f"installing {len(resolved.packages) + len(archives)} packages"
+            PACKAGES, f"downloading and installing {len(resolved.packages) + len(archives)}"
         ) as step:
             self._tools.uv.make_venv(self._generation.venv, self._target.python.path, step)
             wheels = self._work.wheelhouse.gather(resolved.packages, archives, step)
@@ -123,7 +123,7 @@ class Assembler:
         with self._tools.step(name, "taking the build from the cache"):
             found = self._tools.cache.find(name, inputs)
             if found is None:
-                raise Failure("the cached build is damaged", hint=f"`{name} --force` builds it here.")
+                raise Failure("the build has just been deleted from the cache")
 
             def fill(out: Path) -> Facts:
                 archive.unpack(files.read_blocks(found[0]), out, str(found[0]))

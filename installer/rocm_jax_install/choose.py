@@ -154,7 +154,7 @@ def _python(request: Request, minor: str, baseline: Installed | None, user: Mapp
     for source, command in (("--python", request.python), ("PRIMUS_PYTHON", user.get("PRIMUS_PYTHON"))):
         if command:
             return interpreter.named(command, source, minor, env)
-    first = [Path(remembered.python)] if remembered else []
+    first = [Path(remembered.python)] if remembered and remembered.python else []
     return interpreter.find(
         minor, [*first, *interpreter.downloaded(request.prefix.pythons, minor)], env, user
     )
@@ -208,7 +208,7 @@ def choose(
     from_source = True if TE_SOURCE in request.words else request.te_from_source
     choices = Choices(
         release=reference,
-        python=str(python.path),
+        python=str(python.path or ""),
         python_libraries=list(python.library_folders),
         optional_stages=[
             name for name in stages if name not in (*release.stages, *_ALWAYS, *TENSORFLOW_VARIANTS)

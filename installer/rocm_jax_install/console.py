@@ -157,4 +157,5 @@ def step(name: str, action: str, log_path: Path | None = None) -> Iterator[Step]
         finished.set()
         display.join()
         current.close()
-    say(f"{name}: {action}: done in {format_duration(time.monotonic() - current.started)}")
+    if (seconds := time.monotonic() - current.started) >= 1:
+        say(f"{name}: {action}: done in {format_duration(seconds)}")

@@ -1,6 +1,8 @@
 """File operations that leave a whole result or none, wherever the process is killed."""
 
 import contextlib
+import errno
+import fcntl
 import hashlib
 import json
 import os
@@ -140,6 +142,17 @@ def nearest_existing(path: Path) -> Path:
 
 def free_bytes(path: Path) -> int:
     return shutil.disk_usage(nearest_existing(path)).free
+
+
+def has_flock(folder: Path) -> bool:
+    descriptor = os.open(nearest_existing(folder), os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK)
+    finally:
+        os.close(descriptor)
+    return True
 
 
 def can_write(folder: Path) -> bool:

@@ -1,10 +1,9 @@
 """Decides what a run will do, and why. It reads the prefix, and changes nothing."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from rocm_jax_install.fetching.cache import Cache
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.prefix import Generation
@@ -16,6 +15,8 @@ from rocm_jax_install.target import Target
 
 # keep: as it is. install: changes, with nothing to build. reuse: from the store. restore: from the cache.
 Verb = Literal["keep", "install", "reuse", "restore", "build"]
+# Truthy if the cache has this stage's build. A dry run only looks; a real one also checks the digest.
+CacheLookup = Callable[[str, Inputs], object]
 _SHOWN_CHANGES = 4
 
 
@@ -67,7 +68,11 @@ def describe_change(old: Mapping[str, str], new: Mapping[str, str]) -> str:
 
 
 def _plan_stage(
-    stage: Stage, active: tuple[Generation, Installed] | None, store: Store, cache: Cache, forced: bool
+    stage: Stage,
+    active: tuple[Generation, Installed] | None,
+    store: Store,
+    in_cache: CacheLookup,
+    forced: bool,
 ) -> Action:
     settings, fitting = stage.settings(), list(stage.fitting_inputs())
     state = active[1].stages.get(stage.name) if active else None
@@ -90,18 +95,20 @@ def _plan_stage(
         if entry and stage.is_intact(entry):
             return Action(stage, "reuse", reason, entry)
     for inputs in fitting:
-        if stage.compiles and cache.note(stage.name, inputs):
+        if stage.compiles and in_cache(stage.name, inputs):
             return Action(stage, "restore", reason, cached=inputs)
     return Action(stage, "build", reason)
 
 
-def make(target: Target, record: Installed | None, cache: Cache, forced: Collection[str] = ()) -> Plan:
+def make(
+    target: Target, record: Installed | None, in_cache: CacheLookup, forced: Collection[str] = ()
+) -> Plan:
     """`record` is that of the active generation."""
     active = (target.prefix.generation(record.generation), record) if record else None
     store = Store(target.prefix.store)
     stages = [STAGES[name](target) for name in target.stages if name != "verify"]
     return Plan(
         target,
-        [_plan_stage(stage, active, store, cache, stage.name in forced) for stage in stages],
+        [_plan_stage(stage, active, store, in_cache, stage.name in forced) for stage in stages],
         [name for name in record.stages if name not in target.stages] if record else [],
     )

@@ -198,8 +198,17 @@ class Prefix:
                 "MAXTEXT_DIR makes the new environment use a MaxText checkout of yours.",
             )
 
-    def check_writable(self) -> None:
-        if not files.can_write(self.path):
+    def check_writable(self, *, by_trying: bool = True) -> None:
+        """Trying also shows what the permissions do not: a squashed root, or a file system like /proc."""
+        writable = files.can_write(self.path)
+        if writable and by_trying and not self.state_path.exists():
+            trial = files.temporary_name(files.nearest_existing(self.path) / "trial")
+            try:
+                trial.mkdir()
+                trial.rmdir()
+            except OSError:
+                writable = False
+        if not writable:
             raise BadInput(
                 f"Cannot write to the prefix {self.path}", hint="Choose a folder of yours with --prefix."
             )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rocm_jax_install import choose, console, files, lock, plan, surroundings, upkeep, verification
 from rocm_jax_install.choose import Request
-from rocm_jax_install.errors import BadInput
+from rocm_jax_install.errors import BadInput, Failure
 from rocm_jax_install.fetching import mirrors
 from rocm_jax_install.fetching.cache import Cache
 from rocm_jax_install.host import preflight, resources
@@ -66,18 +66,14 @@ def make_plan(request: Request, user: Mapping[str, str], bundle: "Bundle | None"
     else:
         target = choose.choose(request, *choose.load_manifest(request, record), record, user)
     mirrors_for(request, target.release.mirrors)
-    return plan.make(target, record, cache_for(request), forced_stages(request, list(target.stages)))
+    return plan.make(target, record, cache_for(request).note, forced_stages(request, list(target.stages)))
 
 
 def check_host(planned: Plan, user: Mapping[str, str], *, builds: bool = True) -> None:
     target, needs = planned.target, planned.host_needs(builds=builds)
-    preflight.enforce(
-        [
-            *preflight.check_platform(target.release.host, target.python),
-            *preflight.check_tools(needs, target.python, surroundings.clean(user)),
-            *preflight.check_space(needs, target.prefix.path, surroundings.scratch_path(target.prefix, user)),
-        ]
-    )
+    env, scratch = surroundings.clean(user), surroundings.scratch_path(target.prefix, user)
+    host, prefix = target.release.host, target.prefix.path
+    preflight.enforce(preflight.check_install(host, target.python, needs, env, prefix, scratch))
 
 
 @contextlib.contextmanager
@@ -162,7 +158,7 @@ def _install_locked(
     if bundle and planned.makes_generation:
         bundle.unpack(tools)
     target = decide.settle(planned.target, tools, update=request.update)
-    final = plan.make(target, record, tools.cache, forced_stages(request, list(target.stages)))
+    final = plan.make(target, record, tools.cache.find, forced_stages(request, list(target.stages)))
     if active and record and not (final.makes_generation or request.update):
         return (
             _verify_active(request, active, tools)
@@ -243,6 +239,11 @@ def verify_only(request: Request, user: Mapping[str, str]) -> Outcome:
                 generation, record, user, scratch, step, train=request.train, timeout=request.verify_timeout
             )
             verification.require_not_failed(result, generation)
+    except Failure as failure:
+        from rocm_jax_install.logs.explain import add_causes
+
+        add_causes(failure)
+        raise
     finally:
         with contextlib.suppress(OSError):
             scratch.rmdir()

@@ -13,6 +13,7 @@ from rocm_jax_install.fetching import git, mirrors
 from rocm_jax_install.fetching.cache import Cache
 from rocm_jax_install.fetching.download import Downloader
 from rocm_jax_install.fetching.network import Network
+from rocm_jax_install.logs.explain import add_causes
 from rocm_jax_install.prefix import Memory, Prefix
 from rocm_jax_install.python.uv import Uv
 from rocm_jax_install.store import Store
@@ -60,6 +61,9 @@ class Toolbox:
         uv_cache = prefix.cache / "uv"
         if user.get("UV_CACHE_DIR"):
             uv_cache = Path(os.path.abspath(user["UV_CACHE_DIR"]), self.scratch.name)
+        # uv cannot work in a cache without flock.
+        if not files.has_flock(uv_cache):
+            uv_cache = self.scratch / "uv"
         self.uv = Uv(
             self.env, cache=uv_cache, folder=self._transient, index=index, offline=offline, timeout=timeout
         )
@@ -79,6 +83,7 @@ class Toolbox:
         except (Problem, OSError) as error:
             blamed = error if isinstance(error, Problem) else from_os_error(error)
             blamed.summary = f"{stage} failed while {action}: {blamed.summary}"
+            add_causes(blamed)
             blamed.details.append(f"log: {log}")
             raise blamed from None
         finally:

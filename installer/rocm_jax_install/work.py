@@ -11,6 +11,7 @@ from rocm_jax_install.env.variables import from_manifest
 from rocm_jax_install.errors import Failure
 from rocm_jax_install.fetching import archive
 from rocm_jax_install.host import resources
+from rocm_jax_install.logs.explain import explain_lines
 from rocm_jax_install.manifests.loader import canonical
 from rocm_jax_install.manifests.record import Component, Package
 from rocm_jax_install.manifests.schema import Source
@@ -27,11 +28,17 @@ from rocm_jax_install.target import Target
 from rocm_jax_install.text import format_size
 from rocm_jax_install.toolbox import Toolbox
 
-_OUT_OF_MEMORY = re.compile(
-    r"Killed signal terminated|: Killed\b|\(Killed\)|Error 137"
-    r"|(?i:out of memory)|Cannot allocate memory|bad_alloc"
-)
+_OUT_OF_MEMORY = ("compiler-killed", "host-memory")
 _COMPILING = "compiling"
+
+
+def _ran_out_of_memory(step: Step, logged_before: int) -> bool:
+    """Reads the whole build's log: the other jobs of a parallel build go on printing after the kill."""
+    assert step.log_path is not None
+    with step.log_path.open(errors="replace") as log:
+        log.seek(logged_before)
+        hints = [line for line in log if re.search("(?i)kill|memory|signal 9|abruptly|bad_alloc", line)]
+    return any(finding.id in _OUT_OF_MEMORY for finding in explain_lines(hints))
 
 
 class Work:
@@ -150,20 +157,15 @@ class Work:
     def compile(
         self, stage: Stage, command: Sequence[str | Path], cwd: Path, env: Mapping[str, str], step: Step
     ) -> None:
-        marker, killed = self.folder(stage) / _COMPILING, list[str]()
+        marker = self.folder(stage) / _COMPILING
         marker.touch()
+        logged_before = step.log_path.stat().st_size if step.log_path else 0
         try:
-            process.run(
-                command,
-                env=env,
-                cwd=cwd,
-                step=step,
-                on_line=lambda line: killed.extend(_OUT_OF_MEMORY.findall(line)[: 0 if killed else 1]),
-            )
+            process.run(command, env=env, cwd=cwd, step=step)
         except process.CommandFailed as failure:
             if failure.finished.returncode > 0:
                 marker.unlink()
-            if killed or failure.finished.returncode in (-9, 137):
+            if failure.finished.returncode in (-9, 137) or _ran_out_of_memory(step, logged_before):
                 self._blame_memory(failure)
             raise
         marker.unlink()

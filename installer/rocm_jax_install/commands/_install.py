@@ -215,7 +215,7 @@ def _dry_run(request: Request, planned: Plan, user: Mapping[str, str], as_json: 
         )
     if as_json:
         actions = [dict(zip(("stage", "action", "reason"), row, strict=True)) for row in rows]
-        facts = {"release": target.release.name, "arch": target.arch, "python": target.choices.python}
+        facts = {"release": target.release.name, "arch": target.arch, "python": target.choices.python or None}
         console.emit_json(
             {
                 **facts,
@@ -230,7 +230,7 @@ def _dry_run(request: Request, planned: Plan, user: Mapping[str, str], as_json: 
         result = "would become a new generation" if planned.makes_generation else "is up to date"
         console.say(f"Dry run: {aim} in {target.prefix.path} {result}.")
     if planned.makes_generation:
-        request.prefix.check_writable()
+        request.prefix.check_writable(by_trying=False)
         runner.check_host(planned, user, builds=not request.offline)
 
 

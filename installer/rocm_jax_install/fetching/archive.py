@@ -19,7 +19,7 @@ from rocm_jax_install import files, process
 from rocm_jax_install.errors import Failure
 from rocm_jax_install.text import MIB, format_size
 
-MOST_MEMBERS = 500_000
+MOST_MEMBERS = 250_000
 LARGEST_TREE = 500 * 10**9
 _LARGEST_HEADER = MIB
 _MOST_LINK_TEXT = 32 * MIB

@@ -31,6 +31,9 @@ class Cache:
         self.writable = self._roots[1] if self.shares else own
         # What was read or written, by its path inside a cache: a bundle packs exactly this.
         self.used: dict[str, Path] = {}
+        # The verdicts of this run. A damaged file in a read-only cache cannot be deleted.
+        self._sound: set[Path] = set()
+        self._damaged: set[Path] = set()
 
     def folder(self, *names: str, root: Path | None = None) -> Path:
         """Folders copy the mode of the cache's own, so that whoever may write there may write in them."""
@@ -53,24 +56,28 @@ class Cache:
             with contextlib.suppress(OSError):
                 names = os.listdir(root / "files" / sha256)
                 paths = (root / "files" / sha256 / name for name in names if not name.startswith("."))
-                yield from (path for path in paths if os.access(path, os.R_OK))
+                yield from (path for path in paths if os.access(path, os.R_OK) and path not in self._damaged)
 
     def has(self, sha256: str | None) -> bool:
         return sha256 is not None and next(self.copies(sha256), None) is not None
 
     def use(self, path: Path) -> Path:
+        """Note that a file has been found to match its digest."""
         self.used[f"files/{path.parent.name}/{path.name}"] = path
+        self._sound.add(path)
+        self._damaged.discard(path)
         return path
 
     def evict(self, path: Path) -> None:
         console.warn(f"{path} does not match its digest, and is not used")
+        self._damaged.add(path)
         with contextlib.suppress(OSError):
             path.unlink()
 
     def file(self, sha256: str | None) -> Path | None:
         """The file with this digest, checked."""
         for path in self.copies(sha256) if sha256 else ():
-            if files.sha256_of(path) == sha256:
+            if path in self._sound or files.sha256_of(path) == sha256:
                 return self.use(path)
             self.evict(path)
         return None

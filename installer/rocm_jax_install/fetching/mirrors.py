@@ -36,7 +36,8 @@ def normalised(mirrors: Mapping[str, str]) -> dict[str, str]:
         if not destination.endswith((":", "://")):
             destination = destination.rstrip("/") + "/" * source.endswith(("/", ":"))
         result[source] = destination
-    return result
+    # What already lies on a mirror is not rewritten again by a broader rule.
+    return {public_url(destination): destination for destination in result.values()} | result
 
 
 def rewrite(url: str, mirrors: Mapping[str, str]) -> str:

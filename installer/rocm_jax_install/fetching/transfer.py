@@ -20,6 +20,7 @@ from rocm_jax_install.text import MIB, format_size
 LARGEST_DOWNLOAD = 200 * 10**9
 _CONNECTIONS = 6
 _PARALLEL_FROM = 32 * MIB
+_RESUME_FROM = MIB // 4
 _BLOCK = MIB
 
 
@@ -106,7 +107,7 @@ class Transfer:
             start = max(0, min(saved["done"], self._partial.stat().st_size, self._size - 1))
         except (OSError, ValueError, KeyError, TypeError):
             start = 0
-        start = start if self._validator and self._use_ranges else 0
+        start = start if self._validator and self._use_ranges and start >= _RESUME_FROM else 0
         response = self._request(start, None)
         if start and self._continues(response, start):
             self._step.note(f"resuming {public_url(self._url)} after {format_size(start)}")

@@ -125,7 +125,7 @@ class Resolver:
             **question.floors,
             **{name: version for name, (version, _) in question.shipped.items()},
         }
-        resolved = self._solve(question, preferred, step)
+        resolved = self._solve(question, preferred, step, afresh=afresh)
         self._refuse_impostors(resolved, question)
         pinned = {
             line.partition("==")[0]
@@ -141,7 +141,7 @@ class Resolver:
             step.note(f"the release's pins moved these off MaxText's floors: {', '.join(moved)}")
         return resolved
 
-    def _solve(self, question: Question, preferred: Mapping[str, str], step: Step) -> Lock:
+    def _solve(self, question: Question, preferred: Mapping[str, str], step: Step, *, afresh: bool) -> Lock:
         tied = tasks.each(
             lambda item: index.find(self._downloader, item[1][0], item[0], item[1][1], self._python),
             question.tied.items(),
@@ -151,22 +151,49 @@ class Resolver:
         credentials = self._write_question(question, tied, preferred, folder)
         # We know the tied files already, and uv would download each whole just to learn its digest.
         unlisted = [f"--no-emit-package={name}" for name in (*question.tied, *question.built)]
-        try:
-            self._uv.run(
-                *("pip", "compile", "pyproject.toml", "--output-file=pylock.toml", "--no-header", "--quiet"),
-                *("--constraints=constraints.txt", "--overrides=overrides.txt", "--excludes=excludes.txt"),
-                *(f"--python={self._python.path}", *unlisted),
-                step=step,
-                cwd=folder,
-                config=folder / "settings.toml",
-                env=credentials,
-            )
-        except process.CommandFailed as failure:
-            raise self._explain(failure) from None
+        # A project page that uv has cached may be older than a new pin.
+        pins = (line.partition("==") for line in question.constraints)
+        refresh = [f"--refresh-package={name}" for name, _, version in pins if preferred.get(name) != version]
+        refresh = [] if self._downloader.network.offline else ["--refresh"] if afresh else refresh
+        self._compile(folder, [*unlisted, *refresh], credentials, step)
         entries = tomli.loads((folder / "pylock.toml").read_text()).get("packages", [])
         packages = [*tied, *(self._choose(entry, question, folder) for entry in entries)]
         files.remove(folder)
         return Lock(question.key, sorted(packages, key=lambda package: package.name))
+
+    def _compile(self, folder: Path, options: list[str], credentials: dict[str, str], step: Step) -> None:
+        """A pre-release that nobody pinned is taken only if there is no solution without one.
+
+        Left to itself, uv follows a typing stub's requirement to a release candidate of NumPy.
+        """
+        for policy in (["--prerelease=explicit"], []):
+            try:
+                self._uv.run(
+                    *(
+                        "pip",
+                        "compile",
+                        "pyproject.toml",
+                        "--output-file=pylock.toml",
+                        "--no-header",
+                        "--quiet",
+                    ),
+                    *(
+                        "--constraints=constraints.txt",
+                        "--overrides=overrides.txt",
+                        "--excludes=excludes.txt",
+                    ),
+                    *(f"--python={self._python.path}", *options, *policy),
+                    step=step,
+                    cwd=folder,
+                    config=folder / "settings.toml",
+                    env=credentials,
+                )
+            except process.CommandFailed as failure:
+                problem = self._explain(failure)
+                if not policy or problem is failure:
+                    raise problem from None
+            else:
+                return
 
     def _write_question(
         self, question: Question, tied: list[Locked], preferred: Mapping[str, str], folder: Path
