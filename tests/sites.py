@@ -23,8 +23,6 @@ SOURCES = {
     "rccl": "ROCm/rocm-systems",
     "turbo": "AMD-AGI/Primus-Turbo",
 }
-# Enough for tests of downloads and unpacking, in a fraction of the time of `all`.
-ROCM_ONLY = ("rocm", "--no-verify")
 
 
 @functools.cache
@@ -122,6 +120,12 @@ class Site(contextlib.ExitStack):
         own.write_text(f'extends = "../{path.name}"\n{extra}')
         return own
 
+    def cpu_manifest(self):
+        """The cpu release, over the stand-in index's small packages, whose digests are not in its lock."""
+        path = self.folder / "cpu.toml"
+        path.write_text('extends = "cpu"\nremove = ["python.lock"]\n')
+        return path
+
     def run(self, *arguments, env=None, **options):
         """Any command, on this prefix."""
         options.setdefault("wrapper", self.wrapper)
@@ -130,7 +134,8 @@ class Site(contextlib.ExitStack):
     def arguments(self, words, release, arch):
         """A first install names its release and GPU; later ones rely on what the prefix remembers."""
         first = not (self.prefix / "current").is_symlink()
-        release, arch = release or ("v26.5" if first else None), arch or ("gfx942" if first else None)
+        needs_arch = first and getattr(release, "stem", None) != "cpu"
+        release, arch = release or ("v26.5" if first else None), arch or ("gfx942" if needs_arch else None)
         manifest = self.manifest(release) if isinstance(release, str) else release
         chosen = [*(["--release", manifest] if manifest else []), *(["--arch", arch] if arch else [])]
         return [*(words or ["all"]), *chosen, *self.mirrors]
