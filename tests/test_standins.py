@@ -11,21 +11,10 @@ import requests
 import uv
 
 import standins
-from standins import RELEASES, Control, Proxy, Server, World, is_running, make_certificates
+from standins import RELEASES, Control, Proxy, Server, is_running, make_certificates
 
 TARBALL = standins.TARBALL.format(family="multiarch")
 CLEAN = {"PATH": os.defpath, "GIT_CONFIG_NOSYSTEM": "1"}
-
-
-@pytest.fixture(scope="module")
-def world(tmp_path_factory):
-    return World.build(tmp_path_factory.mktemp("world"))
-
-
-@pytest.fixture
-def server(world):
-    with Server(world) as server:
-        yield server
 
 
 @pytest.fixture

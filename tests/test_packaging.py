@@ -1,0 +1,138 @@
+"""The launcher, and the program installed outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from uv import find_uv_bin
+
+import cli
+
+PACKAGED = {
+    "installer/": "",
+    "stages/": "rocm_jax_install/stages/",
+    "manifests/": "rocm_jax_install/manifests/",
+    "env/": "rocm_jax_install/env/",
+}
+
+
+def run(*command, **options):
+    done = subprocess.run(
+        list(map(str, command)),
+        env=options.pop("env", cli.environment()),
+        capture_output=True,
+        text=True,
+        **options,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture
+def tracked():
+    listing = run(
+        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=cli.ROOT
+    ).stdout.splitlines()
+    return [
+        name
+        for name in listing
+        if not name.startswith(("tests/", "docs/")) and os.path.lexists(cli.ROOT / name)
+    ]
+
+
+@pytest.fixture
+def checkout(tmp_path, tracked):
+    for name in tracked:
+        (tmp_path / "my checkout" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(cli.ROOT / name, tmp_path / "my checkout" / name, follow_symlinks=False)
+    return tmp_path / "my checkout"
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git URL"])
+def test_the_installed_program_does_the_same_job(site, checkout, tracked, origin):
+    uv, target = [find_uv_bin(), "--no-config"], site.folder / "site-packages"
+    env = cli.environment({"UV_CACHE_DIR": site.folder / "uv"})
+    if origin == "wheel":
+        # As from a zip of the repository, which may lose the links.
+        for link in filter(os.path.islink, (checkout / "installer/rocm_jax_install").iterdir()):
+            link.unlink()
+        run(*uv, "build", "--wheel", "--no-build-isolation", "--python", sys.executable, checkout, env=env)
+        (source,) = checkout.glob("dist/*.whl")
+        files = [name for name in tracked if not (cli.ROOT / name).is_symlink()]
+        expected = {
+            to + name[len(start) :]
+            for name in files
+            for start, to in PACKAGED.items()
+            if name.startswith(start)
+        }
+        assert {
+            name
+            for name in zipfile.ZipFile(source).namelist()
+            if ".dist-info/" not in name and name[-1] != "/"
+        } == expected
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for command in (["init", "-q"], ["add", "-A"], [*identity, "commit", "-qm", "copy"]):
+            run("git", *command, cwd=checkout)
+        source = f"git+{checkout.as_uri()}"
+    run(
+        *uv,
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--python",
+        sys.executable,
+        "--target",
+        target,
+        source,
+        env=env,
+    )
+    shutil.rmtree(checkout)
+    arguments = [*site.arguments(["jax"], None, None), "--prefix", site.prefix]
+    run(
+        target / "bin/rocm-jax-install",
+        *arguments,
+        env=cli.environment({**site.env, "PYTHONPATH": target}),
+        cwd="/",
+    )
+    site.assert_works()
+    assert site.record["verification"]["checks"]
+
+
+def test_the_launcher_sets_up_again_only_when_the_lock_changes(checkout, tmp_path):
+    # Its one dependency for --version, to keep this quick. The real cpu install uses the whole lock.
+    entries = (checkout / "requirements.lock").read_text().replace("\\\n", " ").splitlines()
+    lock = next(entry for entry in entries if entry.startswith("click=="))
+    (checkout / "requirements.lock").write_text(f"{lock}\n")
+    (tmp_path / "link").symlink_to(checkout / "rocm-jax-install")
+    (tmp_path / "click.py").write_text("raise SystemExit('a module from the working directory')")
+    env = cli.environment({"PYTHONPATH": tmp_path, "PIP_TARGET": tmp_path / "elsewhere"})
+
+    def sets_up():
+        done = run("./link", "--version", cwd=tmp_path, env=env)
+        assert done.stdout.startswith("rocm-jax-install, version")
+        return "Setting up" in done.stderr
+
+    assert [sets_up(), sets_up()] == [True, False]
+    (checkout / "requirements.lock").write_text(f"# changed\n{lock}\n")
+    assert sets_up()
+
+
+def test_the_locks_meet_the_declared_dependencies_and_name_no_url():
+    import tomli
+    from packaging.requirements import Requirement
+
+    from rocm_jax_install.manifests.loader import canonical
+    from rocm_jax_install.python.requirements import hashes_by_release
+
+    declared = tomli.loads((cli.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    for name in ("requirements.lock", "tests/requirements.lock"):
+        text = (cli.ROOT / name).read_text()
+        locked = hashes_by_release(text)
+        assert "://" not in text
+        for requirement in map(Requirement, declared):
+            assert locked[canonical(requirement.name)][0] in requirement.specifier

@@ -1,0 +1,119 @@
+"""Build once, install anywhere: the shared cache and bundles."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+import hosts
+import users
+from faults.trial import fingerprint
+from sites import Site
+from standins import Server
+from users import needs_root
+
+
+def test_a_second_prefix_compiles_and_downloads_nothing(site, server):
+    cache = site.folder / "shared"
+    site.install("all", "--cache", cache)
+    builds, requests = site.control.names(), len(server.requests)
+    server.move_branch("ROCm/tensorflow-upstream", "upstream-v2.21.0")
+    second = site.beside("second")
+    second.install("all", "--cache", cache)
+    assert site.control.names() == builds and len(server.requests) == requests
+    expected = fingerprint(site)
+    shutil.rmtree(site.prefix)
+    assert fingerprint(second) == expected and second.rccl_origin() == "rebuilt gfx942"
+
+
+def test_a_build_is_reused_only_where_it_fits(site):
+    cache = ["--cache", site.folder / "shared"]
+    older, same, newer = (hosts.python_on(site.folder, glibc) for glibc in ("2.31", "2.35", "2.37"))
+    site.install("rccl", "te", *cache, "--python", same, "--no-verify")
+    other = site.beside("other")
+
+    def verbs(python, **options):
+        plan = other.plan("rccl", "te", *cache, "--python", python, **options)
+        return plan["rccl"], plan["te"]
+
+    assert verbs(same) == verbs(newer) == ("restore", "restore")
+    assert verbs(older) == verbs(same, arch="gfx950") == verbs(same, release="v26.6") == ("build", "build")
+    assert verbs(same, release=site.manifest(extra='te.packages.pybind11 = "3.0.1"')) == ("restore", "build")
+
+
+def test_damaged_cache_entries_are_never_used(site):
+    cache = site.folder / "shared"
+    site.install("rccl", "jax", "--cache", cache)
+    for pattern in ("therock*", "jax-0*.whl", "rccl.tar"):
+        (path,) = cache.glob(f"files/*/{pattern}")
+        data = bytearray(path.read_bytes())
+        data[len(data) // 3] ^= 1
+        path.write_bytes(data)
+    second = site.beside("second")
+    assert second.install("rccl", "jax", "--cache", cache).stderr.count("does not match its digest") == 3
+    assert fingerprint(second) == fingerprint(site) and site.control.names() == ["rccl", "rccl"]
+
+
+@needs_root
+def test_a_read_only_cache_serves_what_it_has(site):
+    cache = site.folder / "shared"
+    site.install("rccl", "--cache", cache)
+    before = sorted(cache.rglob("*"))
+    second = site.beside("second")
+    second.wrapper = ["unshare", "--mount", "sh", "-c", 'mount --bind -o ro "$0" "$0" && exec "$@"', cache]
+    second.install("rccl", "jax", "--cache", cache)
+    assert second.rccl_origin() == "rebuilt gfx942" and site.control.names() == ["rccl"]
+    assert sorted(cache.rglob("*")) == before
+
+
+@needs_root
+@pytest.mark.parametrize("release", ["v26.5", "v26.10"])
+def test_a_bundle_installs_elsewhere_as_another_user_with_no_network(world, release):
+    with users.open_folder() as folder:
+        with Server(world) as server, Site(world, server, folder, "original") as site:
+            site.install("all", "openmpi", release=release)
+            site.run("bundle", "-o", folder / "stack.tar", "--offline")
+            expected, builds = fingerprint(site), site.control.names()
+        shutil.rmtree(site.prefix)
+        os.unlink(folder / f"{release}.toml")
+        with Site(world, server, folder, "elsewhere") as other:
+            users.hand_over(other, users.BOB)
+            other.wrapper = [*users.NO_NETWORK, *other.wrapper]
+            other.run("all", "--bundle", folder / "stack.tar")
+            assert fingerprint(other) == expected and other.control.names() == builds
+            assert other.record["verification"]["checks"]
+            other.assert_works()
+            other.shell("mpirun")
+            assert "Nothing to do" in other.run("all").stderr
+            assert "Nothing to do" in other.run("all", "--bundle", folder / "stack.tar").stderr
+
+
+def test_a_bundle_that_is_damaged_or_does_not_fit_is_refused(site):
+    site.install("rccl", "--python", hosts.python_on(site.folder, "2.35"))
+    bundle, damaged = site.folder / "stack.tar", site.folder / "damaged.tar"
+    site.run("bundle", "-o", bundle)
+    assert subprocess.check_output(["tar", "-tf", bundle], text=True).startswith("bundle.json\n")
+    other, good = site.beside("other"), bundle.read_bytes()
+
+    def flipped(at):
+        return good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :]
+
+    for content, cause in [
+        (good[: len(good) // 2], "truncated"),
+        (good[:-12000], "truncated"),
+        (flipped(len(good) // 2), "does not match its digest"),
+        (flipped(600), "bundle.json does not match its digest"),
+        (b"hello", "not a bundle"),
+    ]:
+        damaged.write_bytes(content)
+        assert cause in other.run("all", "--bundle", damaged, expect=2).stderr
+    old = hosts.python_on(site.folder, "2.31")
+    refusal = other.run("all", "--bundle", bundle, "--python", old, "--arch", "mi355x", expect=3).stderr
+    assert (
+        "needs glibc 2.35, and this host has 2.31" in refusal
+        and "built for gfx942, not for gfx950" in refusal
+    )
+    assert not (other.prefix / "current").exists()
+    other.run("all", "--bundle", bundle, "--python", hosts.python_on(site.folder, "2.39"))
+    assert site.control.names() == ["rccl"]
