@@ -1,0 +1,84 @@
+"""The real cpu stack, from PyPI: cold, again, after one pin changes, and from a shared cache."""
+
+import collections
+import os
+import shutil
+import time
+from importlib.metadata import Distribution
+from pathlib import Path
+
+from measure import report, spread, timed
+from packaging.requirements import Requirement
+
+import cli
+from sites import python312
+
+
+def write_floors(prefix, path):
+    """MaxText's wheel has the same floors as its tpu-requirements.txt."""
+    requirements = map(
+        Requirement, Distribution.at(next(prefix.glob("venv/lib/*/*/maxtext-*.dist-info"))).requires
+    )
+    path.write_text(
+        "\n".join(
+            f"{each.name}{each.specifier}" for each in requirements if each.marker.evaluate({"extra": "tpu"})
+        )
+    )
+
+
+def ours(prefix, *arguments):
+    """(the whole command's seconds less its imports of the stack, those imports' seconds)."""
+    os.sync()
+    started = time.monotonic()
+    seconds = cli.run("all", "--prefix", prefix, "--python", python312(), "--json", *arguments).json[
+        "seconds"
+    ]
+    apart = seconds.get("verify", 0) + seconds.get("bytecode", 0)
+    return time.monotonic() - started - apart, apart
+
+
+def one_round(folder, times):
+    first, cache = folder / "first", ["--cache", folder / "cache"]
+    cold, verification = ours(first, "--cpu", *cache)
+    times["cold"].append(cold)
+    times["verification"].append(verification)
+    times["again"].append(
+        timed([cli.ROOT / "rocm-jax-install", "all", "--prefix", first], env=cli.environment())
+    )
+    (folder / "own.toml").write_text(
+        'extends = "cpu"\nname = "cpu"\npackages.tabulate = "0.9.0"\n'
+        'python.overrides.tabulate = "to have a pin change"'
+    )
+    times["pin"].append(ours(first, "--release", folder / "own.toml", "--no-verify")[0])
+    times["second"].append(ours(folder / "second", "--cpu", "--no-verify", *cache)[0])
+
+    write_floors(first, folder / "floors.txt")
+    guide = [
+        "sh",
+        Path(__file__).with_name("guide_python.sh"),
+        python312(),
+        folder / "venv",
+        folder / "floors.txt",
+    ]
+    certificates = {"PIP_CERT": os.environ.get("SSL_CERT_FILE"), "PIP_CONFIG_FILE": os.devnull}
+    env = cli.environment({"PIP_CACHE_DIR": folder / "pip", "UV_CACHE_DIR": folder / "uv", **certificates})
+    times["guide"].append(timed(guide, env=env))
+    times["guide again"].append(timed(guide, env=env))
+
+
+def compare(world, folder, payloads, rounds):
+    times = collections.defaultdict(list)
+    cli.run("--version")
+    timed([cli.ROOT / "rocm-jax-install", "--version"])
+    for _ in range(rounds):
+        (folder / "round").mkdir()
+        one_round(folder / "round", times)
+        shutil.rmtree(folder / "round")
+    guide = ("the guide", times["guide"])
+    report("The Python stack, cold", guide, ("ours", times["cold"]), "3x or more")
+    print(f"    verification, apart: {spread(times['verification'], ' s')}")
+    report(
+        "Nothing to do", ("the guide again", times["guide again"]), ("ours", times["again"]), "100x or more"
+    )
+    report("One pin changed", guide, ("ours", times["pin"]), "10x or more")
+    report("A second prefix from the cache", guide, ("ours", times["second"]), "10x or more")

@@ -1,0 +1,133 @@
+"""Fetching, hashing and unpacking ROCm."""
+
+import contextlib
+import gzip
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+from measure import report, spread, timed
+from uv import find_uv_bin
+
+import cli
+from sites import Site, python312
+from standins import TARBALL, Server
+
+REAL_LIBRARIES = ["jax-rocm7-pjrt=={}", "jax-rocm7-plugin=={}"], ["0.10.0", "0.11.0.post1"]
+SKELETON = TARBALL.format(family="multiarch")
+MB = 10**6
+
+
+def real_payload(world, payloads):
+    """The stand-in ROCm tree, filled with the libraries and headers of PyPI's ROCm plugins and jaxlib."""
+    path, tree = payloads / "real.tar.gz", payloads / "tree"
+    if not path.exists():
+        tree.mkdir(exist_ok=True)
+        subprocess.run(["tar", "-xzf", world.path(SKELETON), "-C", tree], check=True)
+        for version in REAL_LIBRARIES[1]:
+            names = [
+                *(name.format(version) for name in REAL_LIBRARIES[0]),
+                f"jaxlib=={version.partition('.post')[0]}",
+            ]
+            install = ["pip", "install", "--quiet", "--no-cache", "--no-deps", "--python", python312()]
+            subprocess.run(
+                [find_uv_bin(), "--no-config", *install, "--target", tree / "share" / version, *names],
+                check=True,
+            )
+        subprocess.run(["tar", "-czf", f"{path}.part", "-C", tree, "."], check=True)
+        sizes = [each.lstat().st_size for each in tree.rglob("*") if not each.is_dir()]
+        (payloads / "real.txt").write_text(f"{sum(sizes) / MB:.0f} MB in {len(sizes)} files")
+        os.rename(f"{path}.part", path)
+        shutil.rmtree(tree)
+    print(f"Tarball: {path.stat().st_size / MB:.0f} MB, unpacking to {(payloads / 'real.txt').read_text()}")
+    return path
+
+
+@contextlib.contextmanager
+def serving(path):
+    command = [sys.executable, Path(__file__).with_name("file_server.py"), path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield f"http://127.0.0.1:{server.stdout.readline().strip()}"
+        finally:
+            server.terminate()
+
+
+def ours(world, folder, url):
+    """(seconds of the rocm stage, flushed to disk; the run's peak memory in MB)."""
+    with Server(world) as server, Site(world, server, folder / "ours") as site:
+        site.install("venv", "--no-verify", release=site.manifest(extra='remove = ["rocm.packages"]'))
+        command = [*cli.PROGRAM, "rocm", "--no-verify", "--json", "--prefix", site.prefix]
+        env = cli.environment({**site.env, "THEROCK_TARBALL": url})
+        os.sync()
+        child = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        output = child.stdout.read()
+        peak = os.wait4(child.pid, 0)[2].ru_maxrss * 1024 / MB
+    shutil.rmtree(folder / "ours")
+    return json.loads(output)["seconds"]["rocm"], peak
+
+
+def guide(folder, url, steps):
+    (folder / "guide/rocm").mkdir(parents=True)
+    seconds = timed(["sh", "-ec", steps, url], cwd=folder / "guide")
+    shutil.rmtree(folder / "guide")
+    return seconds
+
+
+def compare(world, folder, payloads, rounds):
+    wget = 'wget -q --no-proxy -O therock-dist.tar.gz "$0"'
+    whole = f"{wget}; tar -xzf therock-dist.tar.gz -C rocm"
+    with serving(real_payload(world, payloads)) as server:
+        for work, limits, label, steps, target in [
+            ("ROCm, fast link", "0/0", "the guide", whole, "2.5x or more"),
+            ("ROCm at 100 MB/s", "100/0", "the download alone", wget, "1.25x or less"),
+            ("ROCm at 20 MB/s for each connection", "0/20", "the guide", whole, "3x or more"),
+        ]:
+            url = f"{server}/{limits}/therock.tar.gz"
+            theirs, own = zip(
+                *((guide(folder, url, steps), ours(world, folder, url)[0]) for _ in range(rounds)),
+                strict=True,
+            )
+            pair = [(label, theirs), ("ours", own)]
+            report(work, *(pair if steps == whole else pair[::-1]), target)
+
+
+def synthetic(world, path, count, size):
+    """The stand-in ROCm tree and `count` more files. gzip streams join, so the content is packed once."""
+    chance = random.Random(1)
+    content = gzip.compress(b"".join(chance.randbytes(128) * 4 for _ in range(size // 512)), 1)
+    with path.open("wb") as file:
+        for number in range(count):
+            member = tarfile.TarInfo(f"./share/{number // 500}/{number}")
+            member.size = size
+            file.write(gzip.compress(member.tobuf(), 1) + content)
+        file.write(world.path(SKELETON).read_bytes())
+    return path
+
+
+def scale(world, folder, payloads, rounds):
+    for work, sizes in [
+        ("Ten times the bytes (1 and 10 GB)", [(125, 8_000_000), (1250, 8_000_000)]),
+        ("Ten times the files (20,000 and 200,000)", [(20_000, 1024), (200_000, 1024)]),
+    ]:
+        paths = [synthetic(world, folder / f"{count}.tar.gz", count, size) for count, size in sizes]
+        with serving(paths[0]) as first, serving(paths[1]) as second:
+            runs = [
+                [ours(world, folder, f"{url}/0/0/therock.tar.gz") for url in (first, second)]
+                for _ in range(rounds)
+            ]
+        (small, small_peak), (large, large_peak) = (
+            zip(*each, strict=True) for each in zip(*runs, strict=True)
+        )
+        report(work, ("large", large), ("small", small), "11x or less")
+        print(
+            f"    peak memory: large {spread(large_peak, ' MB')}, small {spread(small_peak, ' MB')}",
+            flush=True,
+        )
+        for path in paths:
+            path.unlink()
