@@ -14,6 +14,7 @@ from rocm_jax_install import console, process
 from rocm_jax_install.cluster import transport
 from rocm_jax_install.cluster.agent import MARK, Message
 from rocm_jax_install.cluster.hosts import Nodes
+from rocm_jax_install.errors import Failure
 
 _PIECE = re.compile(rf"{MARK} (\d+) ([+.])(.*)")
 _TICK = 0.1
@@ -32,6 +33,7 @@ class Connection:
         self._heard = dict.fromkeys(range(nodes.count), time.monotonic())
         self._polled = time.monotonic()
         self._closing = False
+        self._slurm_job: str | None = None
         self.lost: dict[int, str] = {}
 
     def open(self, python: Path | None) -> None:
@@ -106,6 +108,8 @@ class Connection:
             message = json.loads(text)
         except ValueError:
             return self._lose([rank], "its output broke off")
+        if "facts" in message and self._nodes.engine == "slurm":
+            self._slurm_job = transport.own_job(message["facts"]["environment"], self._user)
         return self._lose([rank], message["fatal"]) if "fatal" in message else [(rank, message)]
 
     def _lose(self, ranks: Iterable[int], reason: str) -> list[tuple[int, Message]]:
@@ -129,6 +133,10 @@ class Connection:
                     break
                 self.poll(0.01)
         finally:
+            # While a node is out of reach, srun neither ends nor gives its allocation back.
+            if self._slurm_job and self._channels[0].child.poll() is None:
+                with contextlib.suppress(Failure):
+                    process.run(["scancel", self._slurm_job], env=self._user, timeout=5)
             for channel in self._channels:
                 channel.end()
                 for pipe in filter(None, (channel.child.stdout, channel.child.stderr)):

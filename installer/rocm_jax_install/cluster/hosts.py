@@ -198,3 +198,7 @@ def counted(names: Sequence[str]) -> str:
     folded = fold(names)
     folded = folded if len(folded) <= _LONGEST_LIST else folded[:_LONGEST_LIST].rpartition(",")[0] + ",..."
     return f"{folded} ({len(names)} nodes)" if len(names) > 2 else folded
+
+
+def abridged(names: Sequence[str]) -> str:
+    return fold(names) if len(fold(names)) <= _LONGEST_LIST else counted(names)

@@ -49,6 +49,12 @@ def in_allocation(user: Mapping[str, str]) -> bool:
     return bool(user.get("SLURM_JOB_ID"))
 
 
+def own_job(on_node: Mapping[str, str], user: Mapping[str, str]) -> str | None:
+    """What is ours to cancel: the job that we asked for, or just our step of the user's."""
+    job, step = on_node.get("SLURM_JOB_ID"), on_node.get("SLURM_STEP_ID")
+    return (job and step and f"{job}.{step}") if in_allocation(user) else job
+
+
 def allocation_options(nodes: Nodes) -> list[str]:
     """Whole nodes, unless the user asks for some of their GPUs."""
     share = [f"--gpus-per-node={nodes.gpus_per_node}"] if nodes.gpus_per_node else ["--exclusive", "--mem=0"]

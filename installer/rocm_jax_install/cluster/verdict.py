@@ -123,7 +123,7 @@ def _lines(findings: Iterator[_Finding]) -> list[str]:
         for where, names in by_devices.items():
             texts = [text for name in names for text in words[check + shape, name]]
             example = "for example, " * (len(set(texts)) > 1)
-            lines.append(f"{hosts.fold(names)}{where}: {check}: {example}{texts[0]}")
+            lines.append(f"{hosts.abridged(names)}{where}: {check}: {example}{texts[0]}")
     return lines
 
 

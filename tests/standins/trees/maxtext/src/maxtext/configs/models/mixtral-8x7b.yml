@@ -1,0 +1,3 @@
+base_emb_dim: 4096
+base_num_decoder_layers: 32
+num_experts: 8
