@@ -61,6 +61,7 @@ def test_each_node_gets_its_place_and_the_arguments_unchanged(lab, engine, cpu_p
         assert each["NCCL_SOCKET_IFNAME"] == f"fabric{rank + 1}"
         assert (each["NCCL_DEBUG"], each["OWN"], each["HF_TOKEN"]) == ("INFO", "a b", "***")
         assert "10.77.0.1" in each["no_proxy"].split(",")
+        assert each.get("SLURM_CPUS_ON_NODE") == {"slurm": "2", "ssh": None}[engine]
     assert not lab.leftovers()
 
 
@@ -142,7 +143,15 @@ def test_cvs_cluster_file_gives_user_key_addresses_and_variables(lab):
 def test_slurm_refusal_is_shown(lab):
     done = lab.run("run", "--nodes", 2, "--slurm=--partition=none", "--", "true", expect=1)
     assert "Slurm did not start the job" in done.stderr
-    assert "Invalid partition" in done.stderr
+    assert "invalid partition" in done.stderr.lower()
+
+
+def test_ctrl_c_leaves_slurms_queue(lab):
+    running = lab.start("run", "--nodes", 2, "--slurm=--begin=now+1hour", "--", "true")
+    running.wait_for(lambda: "waiting for resources" in running.output)
+    os.kill(launcher_of(running), signal.SIGINT)
+    assert running.wait(60) == 130
+    wait_for(lambda: not lab.shell("squeue --noheader"), "the job to leave the queue", 30)
 
 
 def test_batch_script_runs_inside_its_allocation(lab):

@@ -18,6 +18,8 @@ from rocm_jax_install.errors import Failure
 
 _PIECE = re.compile(rf"{MARK} (\d+) ([+.])(.*)")
 _TICK = 0.1
+# Slurm answers --cpu-bind=none with this where it binds nothing anyway.
+_HARMLESS = "lacks support for cpu binding"
 
 
 class Connection:
@@ -88,7 +90,7 @@ class Connection:
     def _understand(self, line: str, channel: transport.Channel) -> list[tuple[int, Message]]:
         piece = _PIECE.search(line)
         if not piece:
-            if re.search(r"\w", line):
+            if re.search(r"\w", line) and _HARMLESS not in line:
                 channel.complaints = [*channel.complaints[-2:], line.strip()[:300]]
                 if self._nodes.engine == "slurm" and not self._closing:
                     console.say(line)

@@ -114,8 +114,8 @@ def _cluster_file(path: Path, content: str) -> Nodes:
         raise BadInput(f"{path} is not a CVS cluster file: `node_dict` and `env_vars` must be objects")
 
     def filled(key: str, value: object) -> str:
-        if not isinstance(value, str | None):
-            raise BadInput(f"{path}: `{key}` must be text")
+        if not isinstance(value, str | None) or re.search(r"[\x00-\x08\x0e-\x1f]", value or ""):
+            raise BadInput(f"{path}: `{key}` must be text, without control codes")
         if re.search(r"<changeme>|\{xx\.|<priv_key_file>", value or "", re.IGNORECASE):
             raise BadInput(f"{path}: `{key}` still holds {value}", hint="Fill in your site's values.")
         return (value or "").strip()
@@ -131,9 +131,9 @@ def _cluster_file(path: Path, content: str) -> Nodes:
         options += ["-l", user]
     if key := filled("priv_key_file", data.get("priv_key_file")):
         options += ["-i", str(path.absolute().parent / os.path.expanduser(key))]
-    variables = {name: str(value) for name, value in variables.items() if not name.startswith("_")}
-    for name, value in variables.items():
-        if not VARIABLE_NAME.fullmatch(name) or "\0" in filled(name, value):
+    variables = {name: filled(name, str(value)) for name, value in variables.items() if name[:1] != "_"}
+    for name in variables:
+        if not VARIABLE_NAME.fullmatch(name):
             raise BadInput(f"{path}: `{name}` in env_vars cannot be a variable")
     return replace(_over_ssh(hosts, path), options=options, file_variables=variables)
 

@@ -84,9 +84,9 @@ def batch_script(choice: Nodes, arguments: Sequence[str]) -> str:
     """A script that runs the installer with these arguments inside the allocation."""
     if choice.engine != "slurm":
         raise BadInput("--sbatch needs --nodes N, and does not go with --hosts")
-    options = [f"--nodes={choice.count}", "--ntasks-per-node=1", *transport.allocation_options(choice)]
+    options = transport.allocation_options(choice)
     if any("\n" in option for option in choice.options):
         raise BadInput("--slurm: a batch script cannot hold an option with a line break")
-    lines = ["#!/bin/sh", *(f"#SBATCH {shlex.quote(option)}" for option in [*options, *choice.options])]
+    lines = ["#!/bin/sh", *(f"#SBATCH {shlex.quote(option)}" for option in options)]
     lines += ["", f"cd {shlex.quote(os.getcwd())} || exit", f"exec {shlex.join(own_command())} \\"]
     return "\n".join([*lines, f"    {shlex.join(arguments)}"])

@@ -21,6 +21,7 @@ from rocm_jax_install.prefix import Generation
 from rocm_jax_install.redact import MASK, is_secret_name
 
 _STOP_SECONDS = process.GRACE_SECONDS + 3
+_MEETING_SECONDS = 120
 _BLOCKS_IN_FLIGHT = 8
 _SHORTEST_SECRET = 8
 
@@ -237,6 +238,7 @@ def _meet(connection: Connection, choice: Nodes, generation: Generation | None, 
     deadline = float("inf")
     while len(found) + len(lost) < choice.count and time.monotonic() < deadline:
         for rank, message in connection.poll():
+            deadline = min(deadline, time.monotonic() + _MEETING_SECONDS)
             if "facts" in message:
                 gpus = [Gpu(**each) for each in message["facts"]["gpus"]]
                 found[rank] = Facts(**{**message["facts"], "gpus": gpus})
@@ -246,6 +248,9 @@ def _meet(connection: Connection, choice: Nodes, generation: Generation | None, 
         if lost and need_all:
             # A moment more, so that one message can name every node that fails at once.
             deadline = min(deadline, time.monotonic() + 1)
+    if not (lost and need_all):
+        stuck = f"it did not describe itself in {_MEETING_SECONDS} s; a file system or a GPU may be stuck"
+        lost |= dict.fromkeys(set(range(choice.count)) - found.keys() - lost.keys(), stuck)
     if choice.engine == "slurm" and not found:
         raise Failure("Slurm did not start the job", details=sorted(set(lost.values())))
     names = dict(enumerate(host.name for host in choice.hosts))

@@ -56,11 +56,11 @@ def own_job(on_node: Mapping[str, str], user: Mapping[str, str]) -> str | None:
 
 
 def allocation_options(nodes: Nodes) -> list[str]:
-    """Whole nodes, unless the user asks for some of their GPUs."""
-    share = [f"--gpus-per-node={nodes.gpus_per_node}"] if nodes.gpus_per_node else ["--exclusive", "--mem=0"]
-    if any(option.startswith(("--mem", "--oversubscribe")) for option in nodes.options):
-        share = share[:1] if nodes.gpus_per_node else []
-    return ["--job-name=rocm-jax", *share]
+    """Whole nodes, unless the user's own options ask for CPUs or memory. Slurm's default is one CPU."""
+    sized = any(option.startswith(("-c", "--cpus", "--mem", "--oversubscribe")) for option in nodes.options)
+    gpus = [f"--gpus-per-node={nodes.gpus_per_node}"] if nodes.gpus_per_node else []
+    shape = [f"--nodes={nodes.count}", "--ntasks-per-node=1", *([] if sized else ["--exclusive", "--mem=0"])]
+    return ["--job-name=rocm-jax", *shape, *gpus, *nodes.options]
 
 
 def launchers(nodes: Nodes, user: Mapping[str, str]) -> list[list[str]]:
@@ -75,9 +75,13 @@ def launchers(nodes: Nodes, user: Mapping[str, str]) -> list[list[str]]:
     if in_allocation(user) and granted.isdecimal() and int(granted) < nodes.count:
         raise BadInput(f"--nodes asks for {nodes.count} nodes, and this Slurm allocation has {granted}")
     shape = [f"--nodes={nodes.count}", f"--ntasks={nodes.count}", "--ntasks-per-node=1"]
-    room = ["--overlap", "--whole"] if in_allocation(user) else allocation_options(nodes)
-    plumbing = ["--cpu-bind=none", "--export=ALL", "--input=all", "--kill-on-bad-exit=0", "--wait=0"]
-    return [["srun", *shape, *room, *plumbing, *nodes.options]]
+    # Without --whole, the step would get one of the allocation's CPUs.
+    srun = ["srun", *shape, "--overlap", "--whole", "--cpu-bind=none"]
+    srun += ["--export=ALL", "--input=all", "--kill-on-bad-exit=0", "--wait=0"]
+    if in_allocation(user):
+        return [[*srun, *nodes.options]]
+    # srun could ask by itself, but its --exclusive rules out --whole.
+    return [["salloc", *allocation_options(nodes), *srun]]
 
 
 def commands(nodes: Nodes, user: Mapping[str, str], python: Path | None) -> list[list[str]]:
@@ -134,7 +138,7 @@ class Channel:
         self._outbox.put(None)
 
     def end(self) -> None:
-        """SIGTERM first: it makes srun give up its allocation, or its place in the queue."""
+        """SIGTERM first: it makes salloc give up its allocation, or its place in the queue."""
         for number in (signal.SIGTERM, signal.SIGKILL):
             if self.child.poll() is None:
                 with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):

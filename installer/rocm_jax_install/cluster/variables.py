@@ -21,7 +21,7 @@ _OF_THE_STACK = (
         "UCX_",
         "XLA_",
         "JAX_",
-        "TF_",
+        "TF_CPP_",
         "NVTE_",
         "CK_",
         "HIP_",

@@ -31,7 +31,7 @@ _NODE_OPTIONS = [
         "--gpus-per-node", type=click.IntRange(1), metavar="N", help="GPUs on each node. [default: all]"
     ),
     click.option(
-        "--slurm", metavar="OPTION", multiple=True, help="For srun, such as --slurm=--time=60. Repeatable."
+        "--slurm", metavar="OPTION", multiple=True, help="For Slurm, such as --slurm=--time=60. Repeatable."
     ),
     click.option(
         "--ssh-config",

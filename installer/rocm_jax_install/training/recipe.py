@@ -163,7 +163,10 @@ def decide(
             options |= {"ici_fsdp_parallelism": -1, "ici_expert_parallelism": 1, "ici_data_parallelism": 1}
     else:
         if named and not (named.preset and named.preset.stem == named.name):
-            raise BadInput(f"`{named.name}` is a config of Primus, and cannot run without it ({reason})")
+            raise BadInput(
+                f"`{named.name}` runs only through Primus, which is not used here: {reason}",
+                hint="Its configs: " + ", ".join(f"{gpu} in {each or 'bf16'}" for gpu, each in named.primus),
+            )
         options["hardware"] = "gpu" if record.platform == "rocm" else "cpu"
         if named:
             options |= _untuned(named, record)
