@@ -44,11 +44,11 @@ def main():
             steps = write_log(log, size, between)
             command = [sys.executable, "-m", "rocm_jax_install", "report", log, "--out", folder, "--json"]
             done = subprocess.run(
-                ["time", "--format=%e %M", *command], env=env, capture_output=True, text=True
+                ["time", "--format=%U %M", *command], env=env, capture_output=True, text=True
             )
             assert json.loads(done.stdout)["sweeps"][0]["steps"] == steps, done
             seconds, kibibytes = done.stderr.split()[-2:]
-            print(f"{name}: {steps} steps, {seconds} s, {int(kibibytes) * 1024 / 1e6:.0f} MB")
+            print(f"{name}: {steps} steps, {seconds} s of CPU, {int(kibibytes) * 1024 / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

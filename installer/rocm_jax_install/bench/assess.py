@@ -23,10 +23,13 @@ def installed_versions(installed: Installed) -> dict[str, str]:
         "host kernel": installed.host.kernel,
         "host system": installed.host.distribution,
     }
+    packages = {package.name: package.version for package in installed.packages}
     for name, part in installed.components.items():
         described = (part.version, part.commit and part.commit[:12], part.route == "source" and "from source")
-        versions[f"component {name}"] = ", ".join(word for word in described if word) or part.route
-    return versions | {package.name: package.version for package in installed.packages}
+        text = ", ".join(word for word in described if word) or part.route
+        if text != packages.get(name):
+            versions[f"component {name}"] = text
+    return versions | packages
 
 
 def health(log: RunLog, failure: str | None = None) -> list[Check]:

@@ -61,6 +61,7 @@ def _draw_loss(axes: "Axes", curve: Curve) -> None:
     if trend.slope is not None and steps:
         ends = [steps[0], steps[-1]]
         line = [trend.mean_y + trend.slope * (step - trend.mean_x) for step in ends]
+        axes.set_ylim(axes.get_ylim())
         axes.plot(ends, line, "--", color=_GREY, linewidth=1, label=f"trend {trend.slope:+.3g} per step")
     broken = next((step for step in curve.steps if step.loss and not math.isfinite(step.loss)), None)
     if broken:

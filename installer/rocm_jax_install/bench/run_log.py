@@ -14,6 +14,7 @@ from rocm_jax_install.logs.reading import read_blocks, split_prefix, strip_colou
 from rocm_jax_install.logs.steps import Evaluation, Step, parse_evaluation, parse_metrics_record, parse_step
 
 _HEAD_LINES, _TAIL_LINES, _LINE_LENGTH = 300, 1200, 500
+_PIECE = 1 << 16
 # Ranks that share a file wait for each other at every step, so their lines lie no further apart.
 _RANK_SKEW = 2
 _SETTING = re.compile(
@@ -103,13 +104,14 @@ class RunLog:
         """The whole of a short log, or the two ends of a long one, without secrets."""
         missing = self._lines - len(self._head) - len(self._tail)
         gap = [f"[... {missing:,} lines left out ...]"] if missing else []
-        return console.plain("\n".join([*self._head, *gap, *self._tail]))
+        return "\n".join(map(_shortened, [*self._head, *gap, *self._tail]))
 
     def _keep_excerpt(self, lines: list[str]) -> None:
         self._lines += len(lines)
         room = _HEAD_LINES - len(self._head)
-        self._head += map(_shortened, lines[:room])
-        self._tail += map(_shortened, lines[max(room, len(lines) - _TAIL_LINES) :])
+        kept = [line[: 2 * _LINE_LENGTH] for line in lines]
+        self._head += kept[:room]
+        self._tail += kept[room:]
 
     def _is_cut_off(self, line: str) -> bool:
         """The loss is the last figure that we use, so a line with a whole loss is whole enough."""
@@ -191,17 +193,24 @@ class RunLog:
 
 def _shortened(line: str) -> str:
     # Secrets go first: half of one would no longer be recognised.
-    return (
-        line
-        if len(line) <= _LINE_LENGTH
-        else console.plain(line[: 8 * _LINE_LENGTH])[:_LINE_LENGTH] + " [...]"
-    )
+    plain = console.plain(line)
+    return plain if len(line) <= _LINE_LENGTH else f"{plain[:_LINE_LENGTH]} [...]"
+
+
+def _pieces(source: Path | str) -> Iterator[str]:
+    """Smaller blocks: several copies are made of each, and the plots need most of the memory."""
+    for block in read_blocks(source):
+        start = 0
+        while start < len(block):
+            end = block.find("\n", start + _PIECE) + 1 or len(block)
+            yield block[start:end]
+            start = end
 
 
 def _blocks_and_final_line(source: Path | str) -> Iterator[tuple[str, bool]]:
     """Blocks without colours. The log's last line comes by itself, marked True."""
     held = ""
-    for block in read_blocks(source):
+    for block in _pieces(source):
         block = held + strip_colours(block)
         start = block.rfind("\n", 0, -1) + 1
         held = block[start:]

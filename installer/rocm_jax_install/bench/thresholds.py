@@ -18,6 +18,8 @@ from rocm_jax_install.bench.result import Check, Result
 from rocm_jax_install.bench.sweeps import canonical
 from rocm_jax_install.errors import BadInput, did_you_mean
 
+# On synthetic data the loss ends near 0, where a few percent are less than its noise.
+_LOSS_SLACK = 0.1
 _KINDS = ("min", "min_tok_s", "max", "max_ms", "within", "min_ratio", "info")
 
 
@@ -113,9 +115,12 @@ def choose(given: Path | None, suite: Suite | None, *, recording: bool) -> Thres
     """The given file, which is always enforced; else the config's, unless a new one is being recorded."""
     if given:
         return load(given)
-    if suite and suite.config and not recording:
-        return load(thresholds_path(suite), enforce=suite.enforce)
-    return None
+    if not (suite and suite.config):
+        return None
+    if recording:
+        console.say(f"The thresholds of {suite.config} are not applied, as --record makes new ones.")
+        return None
+    return load(thresholds_path(suite), enforce=suite.enforce)
 
 
 def load(path: Path, *, enforce: bool = True) -> Thresholds:
@@ -173,9 +178,9 @@ def judge(metrics: Metrics, thresholds: Thresholds | None, sweep: str) -> list[C
 def record(path: Path, result: Result, margin_percent: float) -> None:
     """Write thresholds that this result meets with a margin. CVS can read them too."""
 
-    def limit(kind: str, value: float) -> dict[str, Any]:
+    def limit(kind: str, value: float, least: float) -> dict[str, Any]:
         sign, rounding = (-1, decimal.ROUND_FLOOR) if kind == "min" else (1, decimal.ROUND_CEILING)
-        loosened = value + sign * abs(value) * margin_percent / 100
+        loosened = value + sign * max(abs(value) * margin_percent / 100, least)
         return {"kind": kind, "value": float(decimal.Context(4, rounding).create_decimal(repr(loosened)))}
 
     gates = {names.TFLOPS: "min", names.TOKENS: "min", names.STEADY_TOKENS: "min", names.FINAL_LOSS: "max"}
@@ -187,8 +192,11 @@ def record(path: Path, result: Result, margin_percent: float) -> None:
         cell = data[run.name] = {}
         for name, value in run.metrics.items():
             if value is not None and name in gates:
-                cell[name] = limit(gates[name], value)
+                cell[name] = limit(gates[name], value, _LOSS_SLACK if name == names.FINAL_LOSS else 0)
             elif value is not None:
-                cell[name] = {"kind": "min" if name == names.LOSS_DECREASED else "info", "value": value}
+                cell[name] = {
+                    "kind": "min" if name == names.LOSS_DECREASED else "info",
+                    "value": round(value, 6),
+                }
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write_atomically(path, json.dumps(data, indent=2) + "\n")
