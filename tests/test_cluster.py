@@ -176,6 +176,7 @@ def test_tiny_llama_trains_across_two_nodes(lab, engine, tmp_path, cpu_prefix):
         log = (tmp_path / f"rank-{rank}.log").read_text()
         assert "Num_devices: 2," in log
         assert "completed step: 9," in log
+    assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 10
     assert not lab.leftovers()
 
 

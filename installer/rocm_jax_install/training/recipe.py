@@ -249,7 +249,11 @@ def command(recipe: Recipe, generation: Generation, node: Node, settings: Settin
         ours = path.is_relative_to(generation.path)
         return str(node.generation.path / path.relative_to(generation.path) if ours else path)
 
-    arguments = [there(recipe.config), *(_argument(key, value) for key, value in recipe.options.items())]
+    options = dict(recipe.options)
+    if settings["NODE_RANK"].value != "0":
+        # Every rank would empty this one file, and then append to it.
+        options["metrics_file"] = ""
+    arguments = [there(recipe.config), *(_argument(key, value) for key, value in options.items())]
     start: Sequence[str] = ["-m", TRAINER]
     if recipe.route == "primus":
         # Primus prints what --env gives it, and overwrites no secret.
