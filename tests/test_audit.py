@@ -187,6 +187,9 @@ def test_a_replaced_rccl_and_an_edited_rocm(stack):
     os.utime(header, (0, header.stat().st_mtime + 5))
     assert [each["message"] for each in audit(stack, expect=1)["findings"]] == ["RCCL was replaced"]
     findings = audit(stack, "--deep", expect=1)["findings"]
+    assert findings[1]["evidence"] == ["rocm/include/hip/hip_runtime.h was modified"]
+    stack.run("clean", "--downloads")
+    findings = audit(stack, "--deep", expect=1)["findings"]
     assert findings[1]["evidence"] == ["rocm/include/hip/hip_runtime.h was written after the install"]
     repair(stack, findings)
 

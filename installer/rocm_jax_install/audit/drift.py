@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from rocm_jax_install import files, process, surroundings
+from rocm_jax_install import console, files, process, surroundings
 from rocm_jax_install.audit import contents
 from rocm_jax_install.errors import Failure
 from rocm_jax_install.fetching import git
+from rocm_jax_install.fetching.cache import Cache
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.prefix import Generation, Prefix
 from rocm_jax_install.python import site
-from rocm_jax_install.store import Store
+from rocm_jax_install.store import Entry, Store
 
 Kind = Literal["package", "component", "file"]
 
@@ -133,17 +134,39 @@ class Audit:
             )
 
     def _rocm(self) -> Iterator[Finding]:
-        """AMD's tarball lists no digests of its files, so these are judged by their times."""
         state = self.record.stages.get("rocm")
         if not (state and state.entry):
             return
         entry = Store(self.prefix.store).entry(state.entry)
         if not (entry and self.generation.rocm.is_dir()):
             yield Finding("component", "rocm", "ROCm is gone from the store", repair=self._command())
-        elif self.deep and (touched := list(self._touched(entry.tree, entry.path / "entry.json"))):
+        elif self.deep and (touched := list(self._rocm_changes(entry))):
             yield Finding(
                 "component", "rocm", "Files of ROCm were changed", _some(touched), self._command("rocm")
             )
+
+    def _is_overlaid(self, name: str) -> bool:
+        return "rccl" in self.record.stages and os.path.basename(name).startswith("librccl")
+
+    def _rocm_changes(self, entry: Entry) -> Iterator[str]:
+        """Against the tarball itself while a cache has it, which saves hashing each file at install time."""
+        shared = self.prefix.state().cache
+        copies = Cache(self.prefix.cache, Path(shared) if shared else None).copies(entry.facts["sha256"])
+        tarball = next((path for path in copies if files.sha256_of(path) == entry.facts["sha256"]), None)
+        if tarball is None:
+            console.warn("ROCm's tarball is in no cache, so its files are judged by their modification times")
+            yield from self._touched(entry.tree, entry.path / "entry.json")
+            return
+        from rocm_jax_install.fetching import archive
+
+        for name, digest in archive.digests(tarball).items():
+            path = self.generation.rocm / name
+            if self._is_overlaid(name) or name.endswith(".pyc"):
+                continue
+            if not path.is_file():
+                yield f"rocm/{name} is missing"
+            elif files.sha256_of(path) != digest:
+                yield f"rocm/{name} was modified"
 
     def _touched(self, original: Path, stamp: Path) -> Iterator[str]:
         sealed = stamp.stat().st_mtime + _CLOCK_SLACK_SECONDS
@@ -151,7 +174,7 @@ class Audit:
             for path in (Path(folder, name) for name in names if not name.endswith(".pyc")):
                 name = Path("rocm", path.relative_to(original))
                 in_use = self.generation.path / name
-                if path.is_symlink() or ("rccl" in self.record.stages and path.name.startswith("librccl")):
+                if path.is_symlink() or self._is_overlaid(path.name):
                     continue
                 if not in_use.exists():
                     yield f"{name} is missing"

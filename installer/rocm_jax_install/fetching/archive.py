@@ -4,6 +4,7 @@ Symbolic links are made last, so no member is ever written through one.
 """
 
 import contextlib
+import hashlib
 import itertools
 import os
 import queue
@@ -221,11 +222,9 @@ class _Tree:
                 raise BadArchive(self._name, f"its link {shown!r} leads outside the target, to {target!r}")
 
 
-def unpack(blocks: Iterable[bytes], target: Path, name: str, *, links_may_lead_out: bool = False) -> None:
-    """Unpack into `target`, which is emptied first. On failure the caller must not use it."""
-    files.remove(target)
-    target.mkdir(parents=True)
-    tree, total = _Tree(target, name), 0
+def _visit(blocks: Iterable[bytes], name: str, visit: Callable[[tarfile.TarInfo, _Reader], None]) -> None:
+    """Call `visit` at each member, within the limits, and check the archive to its last byte."""
+    total = 0
     with contextlib.closing(_read_ahead(decompressed(blocks, name))) as chunks:
         reader = _Reader(chunks, name)
         try:
@@ -239,13 +238,39 @@ def unpack(blocks: Iterable[bytes], target: Path, name: str, *, links_may_lead_o
                     raise BadArchive(
                         name, f"it unpacks to more than the limit of {format_size(LARGEST_TREE)}"
                     )
-                tree.add(member, reader)
+                visit(member, reader)
         except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
             raise BadArchive(name, f"it is damaged, or not a tar archive ({error})") from None
-        except (NotADirectoryError, IsADirectoryError, FileExistsError) as error:
-            raise BadArchive(name, f"two members claim {error.filename}") from None
         reader.finish()
+
+
+def unpack(blocks: Iterable[bytes], target: Path, name: str, *, links_may_lead_out: bool = False) -> None:
+    """Unpack into `target`, which is emptied first. On failure the caller must not use it."""
+    files.remove(target)
+    target.mkdir(parents=True)
+    tree = _Tree(target, name)
+    try:
+        _visit(blocks, name, tree.add)
+    except (NotADirectoryError, IsADirectoryError, FileExistsError) as error:
+        raise BadArchive(name, f"two members claim {error.filename}") from None
     tree.make_links(links_may_lead_out)
+
+
+def digests(path: Path) -> dict[str, str]:
+    """The sha256 of each file in a tar archive, by its path."""
+    found: dict[str, str] = {}
+
+    def note(member: tarfile.TarInfo, reader: _Reader) -> None:
+        if member.isreg():
+            digest = hashlib.sha256()
+            for view in reader.views(member.size):
+                digest.update(view)
+            found[os.path.normpath(member.name)] = digest.hexdigest()
+        elif member.islnk() and os.path.normpath(member.linkname) in found:
+            found[os.path.normpath(member.name)] = found[os.path.normpath(member.linkname)]
+
+    _visit(files.read_blocks(path), str(path), note)
+    return found
 
 
 def check_whole(path: Path, name: str) -> None:
