@@ -121,11 +121,16 @@ class TransformerEngine(JaxExtension):
         return {"release's version": self.spec.version, **reason, **super().settings(), **fixup}
 
     def host_needs(self, *, building: bool) -> Needs:
+        # Even the prebuilt one compiles its attention kernels at first use.
         if not building:
-            # It compiles attention kernels at first use.
-            return Needs(headers=("C++ headers",))
-        heavy = Needs(("g++", "git", "make", "perl"), disk_gb=5, scratch_gb=30, memory_gb=16)
-        return replace(heavy if self.from_source else Needs(("g++",)), headers=("Python.h", "C++ headers"))
+            return Needs(("nm",), ("C++ headers",))
+        if not self.from_source:
+            return Needs(("nm", "g++"), ("C++ headers", "Python.h"))
+        # AOTriton, which is built along with it, wants liblzma and makes a venv of its own.
+        tools = ("nm", "g++", "git", "make", "perl", "pkg-config")
+        return Needs(
+            tools, ("C++ headers", "Python.h", "lzma.h", "ensurepip"), disk_gb=5, scratch_gb=30, memory_gb=16
+        )
 
     def _why_source(self) -> str:
         return "; ".join(filter(None, [self.target.te_source_reason, self.spec.source_note]))

@@ -55,7 +55,9 @@ class TensorFlowSource(TensorFlowWheel):
     def host_needs(self, *, building: bool) -> Needs:
         if not building:
             return Needs()
-        return Needs(("git", "g++", "zip", "unzip"), ("C++ headers",), disk_gb=1, scratch_gb=40, memory_gb=16)
+        return Needs(
+            ("git", "g++", "zip", "unzip", "xxd"), ("C++ headers",), disk_gb=1, scratch_gb=40, memory_gb=16
+        )
 
     def prepare(self, work: Work) -> Wanted:
         from rocm_jax_install.python.requirements import Wanted

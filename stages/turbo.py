@@ -38,6 +38,8 @@ class Turbo(JaxExtension):
 
     def build(self, work: Work, step: Step, out: Path) -> Facts:
         variables = {"PRIMUS_TURBO_FRAMEWORK": "JAX", "GPU_ARCHS": ";".join(self.target.arch)}
+        # Its version comes from git's tags, which a checkout of one commit lacks.
+        variables["SETUPTOOLS_SCM_PRETEND_VERSION"] = f"0+g{self.target.commit(self.sources()[0])[:9]}"
         sha256 = self.build_wheel(work, step, work.folder(self) / "source", variables, out)
         return {**work.source_facts(self.sources()[0]), "sha256": sha256}
 

@@ -39,6 +39,8 @@ class Venv(Stage):
     def check(self, generation: Generation, record: Installed) -> str | None:
         if not generation.python.exists():
             return "its Python is gone"
+        if self.target.versions not in (None, {package.name: package.version for package in record.packages}):
+            return "the bundle has other versions"
         changes = list(site.drift(generation.site_packages, record))
         return "; ".join(changes[:3]) + ("; and more" if changes[3:] else "") or None
 

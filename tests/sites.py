@@ -93,11 +93,17 @@ class Site(contextlib.ExitStack):
         self.prefix, self.home, self.scratch = (self.folder / name for name in (prefix, "home", "scratch"))
         self.home.mkdir(parents=True, exist_ok=True)
         self.control = self.enter_context(Control(self.folder))
+        # Preflight asks for these, which only the real builds use.
+        unused = self.folder / "unused-tools"
+        if not unused.exists():
+            unused.mkdir()
+            for name in ("pkg-config", "unzip", "xxd", "zip"):
+                (unused / name).symlink_to("/bin/true")
         self.env = {
             "HOME": self.home,
             "SRC_DIR": self.scratch,
             # Without pyenv's shims, which need the real home and are slow.
-            "PATH": f"{python312().parent}:/usr/local/bin:/usr/bin:/bin",
+            "PATH": f"{python312().parent}:{unused}:/usr/local/bin:/usr/bin:/bin",
             "PIP_INDEX_URL": None,
             "UV_DEFAULT_INDEX": None,
             "no_proxy": "127.0.0.1",

@@ -161,6 +161,13 @@ def test_a_pruned_nightly_means_source_but_a_network_error_does_not(site, server
     assert site.control.names() == ["te"]
     server.restore(TE_SDIST)
     assert "Nothing to do" in site.install("te").stderr
+    assert site.control.builds("te")[0].environment["PIP_INDEX_URL"] == server.index_url.rstrip("/")
+
+
+def test_a_broken_tensorflow_text_only_warns_beside_the_fork(site):
+    manifest = site.manifest(extra='tensorflow.packages.tensorflow-text = "2.20.1"')
+    assert "warning: import tensorflow_text" in site.install("tf_source", release=manifest).stderr
+    assert "import tensorflow_text" in site.install("tf_cpu_fix", expect=1).stderr
 
 
 def test_an_old_libstdcxx_means_source(site):

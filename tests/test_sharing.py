@@ -117,3 +117,17 @@ def test_a_bundle_that_is_damaged_or_does_not_fit_is_refused(site):
     assert not (other.prefix / "current").exists()
     other.run("all", "--bundle", bundle, "--python", hosts.python_on(site.folder, "2.39"))
     assert site.control.names() == ["rccl"]
+
+
+def test_a_newer_bundle_of_the_same_release_upgrades_a_node(site, server):
+    node, bundle, manifest = (
+        site.beside("node"),
+        site.folder / "stack.tar",
+        site.manifest(extra='packages.tool = "*"'),
+    )
+    for version in ("1.0", "2.0"):
+        server.add_package("tool", version)
+        site.install("venv", "--update", release=manifest)
+        site.run("bundle", "-o", bundle)
+        node.run("all", "--bundle", bundle)
+        assert node.versions()["tool"] == version

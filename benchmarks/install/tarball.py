@@ -18,27 +18,28 @@ import cli
 from sites import Site, python312
 from standins import TARBALL, Server
 
-REAL_LIBRARIES = ["jax-rocm7-pjrt=={}", "jax-rocm7-plugin=={}"], ["0.10.0", "0.11.0.post1"]
+REAL_WHEELS = [
+    "jax-rocm7-pjrt==0.10.0",
+    "jax-rocm7-plugin==0.10.0",
+    "jaxlib==0.10.0",
+    "tensorflow-cpu==2.21.0",
+]
 SKELETON = TARBALL.format(family="multiarch")
 MB = 10**6
 
 
 def real_payload(world, payloads):
-    """The stand-in ROCm tree, filled with the libraries and headers of PyPI's ROCm plugins and jaxlib."""
+    """The stand-in ROCm tree, with PyPI's ROCm plugin and jaxlib, and TensorFlow's many headers."""
     path, tree = payloads / "real.tar.gz", payloads / "tree"
     if not path.exists():
         tree.mkdir(exist_ok=True)
         subprocess.run(["tar", "-xzf", world.path(SKELETON), "-C", tree], check=True)
-        for version in REAL_LIBRARIES[1]:
-            names = [
-                *(name.format(version) for name in REAL_LIBRARIES[0]),
-                f"jaxlib=={version.partition('.post')[0]}",
-            ]
-            install = ["pip", "install", "--quiet", "--no-cache", "--no-deps", "--python", python312()]
-            subprocess.run(
-                [find_uv_bin(), "--no-config", *install, "--target", tree / "share" / version, *names],
-                check=True,
-            )
+        install = ["pip", "install", "--quiet", "--no-cache", "--no-deps", "--python", python312()]
+        subprocess.run(
+            [find_uv_bin(), "--no-config", *install, "--target", tree / "share", *REAL_WHEELS], check=True
+        )
+        (tree / "share/tensorflow/include").rename(tree / "include/tensorflow")
+        shutil.rmtree(tree / "share/tensorflow")
         subprocess.run(["tar", "-czf", f"{path}.part", "-C", tree, "."], check=True)
         sizes = [each.lstat().st_size for each in tree.rglob("*") if not each.is_dir()]
         (payloads / "real.txt").write_text(f"{sum(sizes) / MB:.0f} MB in {len(sizes)} files")

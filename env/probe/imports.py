@@ -46,6 +46,9 @@ def check_import(spec: Spec, module: str) -> Outcome:
     no_gpu = not spec.compute and NO_GPU.search(worker.cause)
     if not worker.loader_error and (no_gpu or (spec.on_gpu and GPU_TAKEN.search(worker.cause))):
         return Outcome("warning", f"{module} needs a usable GPU to import: {worker.cause}")
+    if module == "tensorflow_text" and spec.tensorflow_from_source:
+        # AMD's own image has this fault, and trains on synthetic and Grain data all the same.
+        return Outcome("warning", f"tensorflow_text does not load beside this TensorFlow: {worker.cause}")
     return Outcome("failed", worker.cause)
 
 

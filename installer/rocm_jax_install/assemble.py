@@ -15,7 +15,8 @@ from rocm_jax_install.fetching.git import is_commit, source_key
 from rocm_jax_install.host import gpus, system
 from rocm_jax_install.manifests.record import Activation, HostFacts, Installed, StageState, Verification
 from rocm_jax_install.plan import Action, Plan
-from rocm_jax_install.python import lock
+from rocm_jax_install.python import bytecode, lock
+from rocm_jax_install.python.carry_over import carry_over
 from rocm_jax_install.python.lock import Lock
 from rocm_jax_install.python.requirements import Wanted
 from rocm_jax_install.python.resolve import ask
@@ -248,7 +249,26 @@ def previous_lock(work: Work, record: Installed | None) -> Lock | None:
     return lock.read(path) if path.exists() else None
 
 
-def report_left_checkouts(work: Work, record: Installed) -> None:
+def inherit(work: Work, record: Installed, made: Installed, *, packages: bool) -> bool:
+    """Bring over the user's packages and the bytecode. Returns whether that bytecode is enough."""
+    old, tools = work.target.prefix.generation(record.generation), work.tools
+    with tools.step(PACKAGES, f"carrying over from generation {old.number}") as step:
+        if packages:
+            carry_over(old, record, work.generation, made.excluded, tools.uv, step)
+        _report_left_checkouts(work, record)
+        return bytecode.inherit(old, work.generation, tools.env, step) and set(made.imports) <= set(
+            record.imports
+        )
+
+
+def write_bytecode(work: Work, made: Installed) -> None:
+    """For a generation that is not verified, and so has imported nothing yet."""
+    if made.imports:
+        with work.tools.step("bytecode", "importing the main modules once") as step:
+            bytecode.warm_up(work.generation, made.imports, work.tools.env, step)
+
+
+def _report_left_checkouts(work: Work, record: Installed) -> None:
     """Edits stay in the checkout of the old commit, and the user should know."""
     old = work.target.prefix.generation(record.generation)
     for name in ("maxtext", "Primus"):

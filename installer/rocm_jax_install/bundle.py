@@ -167,7 +167,8 @@ class Bundle:
         host = self.manifest.release.host.model_copy(update={"python": header.python})
         looked_for = replace(self.manifest, release=self.manifest.release.model_copy(update={"host": host}))
         chosen = choose.choose(replace(request, words=(), arch=None), looked_for, None, baseline, user)
-        target = replace(chosen, manifest=self.manifest)
+        versions = {package.name: package.version for package in record.packages}
+        target = replace(chosen, manifest=self.manifest, versions=versions)
         own_python = not (
             request.python
             or user.get("PRIMUS_PYTHON")

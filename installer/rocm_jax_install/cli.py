@@ -1,5 +1,6 @@
 """The entry point: finds the command, and turns errors into messages and exit codes."""
 
+import gc
 import importlib
 import io
 import os
@@ -109,7 +110,11 @@ def _run() -> int:
 
 
 def main() -> NoReturn:
+    # Loading pydantic makes many objects and no garbage; collecting would be a fifth of a quick run.
+    gc.set_threshold(100_000)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(_run())
+    status = _run()
+    gc.freeze()
+    sys.exit(status)

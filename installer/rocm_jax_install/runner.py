@@ -95,10 +95,8 @@ def toolbox(
     )
     try:
         yield tools
-    except BaseException:
-        tools.tidy(keep_builds=True)
-        raise
-    tools.tidy(keep_builds=False)
+    finally:
+        tools.tidy()
 
 
 def _to_remember(request: Request) -> dict[str, object]:
@@ -149,55 +147,57 @@ def _install_locked(
     request: Request, planned: Plan, tools: "Toolbox", jobs: int, bundle: "Bundle | None"
 ) -> Outcome:
     from rocm_jax_install import assemble, decide
-    from rocm_jax_install.python import bytecode, carry_over
     from rocm_jax_install.work import Work
 
-    prefix = request.prefix
-    active, record = prefix.active(), active_record(prefix)
+    prefix, record = request.prefix, active_record(request.prefix)
     upkeep.remove_leftovers(prefix)
     if bundle and planned.makes_generation:
         bundle.unpack(tools)
     target = decide.settle(planned.target, tools, update=request.update)
     final = plan.make(target, record, tools.cache.find, forced_stages(request, list(target.stages)))
-    if active and record and not (final.makes_generation or request.update):
-        return (
-            _verify_active(request, active, tools)
-            if _wants_verification(request, record, tools.user)
-            else Outcome(active, record)
-        )
+    if record and not (final.makes_generation or request.update):
+        return _keep_active(request, record, tools)
     if final.host_needs() != planned.host_needs(builds=bundle is None):
         check_host(final, tools.user)
-    candidate = prefix.generation(max((each.number for each in prefix.generations()), default=0) + 1)
-    work = Work(target, tools, candidate, jobs)
-    try:
+    with _candidate(tools) as candidate:
+        work = Work(target, tools, candidate, jobs)
         previous = None if request.update or bundle else assemble.previous_lock(work, record)
-        made = assemble.Assembler(final, work).assemble(
-            previous, parent=active.number if active else None, afresh=request.update
+        parent = record.generation if record else None
+        made = assemble.Assembler(final, work).assemble(previous, parent=parent, afresh=request.update)
+        if record and not final.makes_generation and made.packages == record.packages:
+            return _keep_active(request, record, tools)
+        has_bytecode = record is not None and assemble.inherit(
+            work, record, made, packages=request.carry_over
         )
-        if active and record and not final.makes_generation and made.packages == record.packages:
-            return Outcome(active, record)
-        inherited = False
-        if active and record:
-            with tools.step(assemble.PACKAGES, f"carrying over from generation {active.number}") as step:
-                if request.carry_over:
-                    carry_over.carry_over(active, record, candidate, made.excluded, tools.uv, step)
-                inherited = bytecode.inherit(active, candidate, tools.env, step)
-            assemble.report_left_checkouts(work, record)
         if request.verify:
             made = _verified(request, candidate, made, tools)
-        elif made.imports and not inherited:
-            with tools.step("bytecode", "importing the main modules once") as step:
-                bytecode.warm_up(candidate, made.imports, tools.env, step)
+        elif not has_bytecode:
+            assemble.write_bytecode(work, made)
         with tools.step("manifest", f"making generation {candidate.number} the active one"):
             files.flush_file_system(candidate.path)
             made.write(candidate.record_path)
             prefix.switch_to(candidate)
+    return Outcome(candidate, made, switched=True, verified=request.verify)
+
+
+@contextlib.contextmanager
+def _candidate(tools: "Toolbox") -> Iterator[Generation]:
+    """The next generation's place. It is cleared again unless it got its record."""
+    prefix = tools.prefix
+    candidate = prefix.generation(max((each.number for each in prefix.generations()), default=0) + 1)
+    try:
+        yield candidate
     finally:
         if not candidate.complete and candidate.path.exists():
             tools.stop_children()
             with contextlib.suppress(OSError):
                 files.discard(candidate.path)
-    return Outcome(candidate, made, switched=True, verified=request.verify)
+
+
+def _keep_active(request: Request, record: Installed, tools: "Toolbox") -> Outcome:
+    active = request.prefix.require_active()
+    due = _wants_verification(request, record, tools.user)
+    return _verify_active(request, active, tools) if due else Outcome(active, record)
 
 
 def _verified(request: Request, generation: Generation, record: Installed, tools: "Toolbox") -> Installed:

@@ -30,6 +30,8 @@ class Target:
     te_source_reason: str | None = None
     # Whether the index has yet to confirm that it still lists the prebuilt one.
     te_undecided: bool = False
+    # From a bundle: the exact version of every package.
+    versions: Mapping[str, str] | None = None
 
     @property
     def release(self) -> Release:

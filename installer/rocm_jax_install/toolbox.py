@@ -92,9 +92,9 @@ class Toolbox:
     def stop_children(self) -> None:
         process.stop_strays(self.prefix.identity)
 
-    def tidy(self, *, keep_builds: bool) -> None:
-        """An unfinished build's folder stays, to resume from."""
+    def tidy(self) -> None:
+        """An unfinished build's folder stays, to resume from, until `clean`."""
         self.stop_children()
-        builds = keep_builds and any(self.scratch.glob("build-*"))
+        builds = any(self.scratch.glob("build-*"))
         with contextlib.suppress(OSError):
             files.remove(self._transient if builds else self.scratch)

@@ -4,6 +4,7 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from rocm_jax_install import files, process, surroundings
 from rocm_jax_install.console import Step
@@ -147,6 +148,11 @@ class Work:
         env = surroundings.prepend(env, "PATH", [str(self.folder(stage) / "venv/bin")])
         env |= {"JAX_PLATFORMS": "cpu", "DECOUPLE_GCLOUD": "TRUE"}
         env |= dict.fromkeys(("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL"), str(self.jobs))
+        if index := self.tools.uv.index:
+            # Some builds run pip themselves. It ignores a plain-HTTP index unless told that it is meant.
+            env["PIP_INDEX_URL"] = index
+            if index.startswith("http://"):
+                env["PIP_TRUSTED_HOST"] = urlsplit(public_url(index)).netloc
         if ccache := shutil.which("ccache", path=env["PATH"]):
             env |= {f"CMAKE_{language}_COMPILER_LAUNCHER": ccache for language in ("C", "CXX", "HIP")}
             # Hashing the compiler's content, as each generation gives it another path.

@@ -51,6 +51,8 @@ def run(site, expected, *, kills, seed, report=lambda outcomes: None):
         time.sleep(chance.uniform(0, 0.1) if aims_at_switch else 0)
         kill_with_children(running) if chance.random() < 0.5 else running.kill9()
         assert running.returncode in (0, -signal.SIGKILL), running.output
+        if running.returncode == 0 or aims_at_switch:
+            duration = time.monotonic() - started
         active = site.record["release"]
         assert fingerprint(site) == expected[active], running.output
         site.assert_works()

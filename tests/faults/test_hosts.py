@@ -65,8 +65,11 @@ def test_24_missing_tools_and_headers_are_all_reported_before_any_download(trial
     trial.begin()
     tools = site.folder / "few-tools"
     tools.mkdir()
-    for name in ("git", "bash", "make", "perl", "gzip", "getopt", "unzip"):
+    for name in ("bash", "make", "perl", "gzip", "getopt"):
         (tools / name).symlink_to(shutil.which(name))
+    for name, script in {"git": "echo git version 2.27.0", "pkg-config": "exit 1"}.items():
+        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tools / name).chmod(0o755)
     python = site.folder / "headless/bin/python3.12"
     python.parent.mkdir(parents=True)
     real = Path(site.record["choices"]["python"])
@@ -74,7 +77,7 @@ def test_24_missing_tools_and_headers_are_all_reported_before_any_download(trial
     (site.folder / "headless/lib").symlink_to(real.parent.parent / "lib")
     requests = len(server.requests)
     messages = trial.fail("all", "--python", python, env={"PATH": tools}, expect=3)
-    for missing in ("g++ is not on PATH", "zip is not on PATH", "Python.h cannot be found"):
+    for missing in ("g++ is not", "zip is not", "xxd is not", "git 2.31", "Python.h cannot", "lzma.h cannot"):
         assert missing in messages
     (install_line,) = [line for line in messages.splitlines() if " install -y " in line and "hint" in line]
     assert "zip" in install_line and "python3" in install_line

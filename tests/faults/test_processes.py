@@ -86,6 +86,7 @@ def test_35_a_compiler_killed_for_memory_is_explained_and_resumes(trial, site):
     messages = trial.fail("rccl", env={"MAX_JOBS": "2"})
     assert "lack of memory" in messages and "likely cause: " in messages and "--jobs 1" in messages
     site.control.clear("rccl")
+    site.run("verify")
     site.install("rccl", "--jobs", "1")
     build = site.control.builds("rccl")[-1]
     assert build.found_partial_object and build.argv[build.argv.index("-j") + 1] == "1"
@@ -133,7 +134,7 @@ def test_37_a_running_job_keeps_seeing_one_generation(trial, site):
     ("body", "cause"),
     [
         ("import time; time.sleep(600)", "did not finish within 4 s"),
-        ("import ctypes; ctypes.string_at(0)", "SIGSEGV"),
+        ("import ctypes; ctypes.string_at(0)", "Segmentation fault"),
     ],
     ids=["hangs", "segfaults"],
 )

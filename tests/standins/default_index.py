@@ -51,6 +51,9 @@ OTHERS = {
     "scipy": "1.16.0 1.17.1 1.18.1",
     "seqio": "0.0.20",
     "tensorflow-datasets": "4.9.9",
+    "pandas": "3.0.3",
+    "psutil": "7.2.2",
+    "setuptools-scm": "9.0.0",
     "uv": "0.13.15",
     "wandb": "0.25.0",
 }

@@ -28,6 +28,7 @@ facts = {
     "machine": os.uname().machine,
     "glibc": glibc,
     "has_headers": os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")),
+    "has_ensurepip": os.path.isdir(os.path.join(sysconfig.get_path("stdlib"), "ensurepip")),
     "libraries": libraries,
 }
 print(json.dumps(facts))

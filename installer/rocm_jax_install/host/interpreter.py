@@ -30,6 +30,8 @@ class Interpreter:
     has_headers: bool
     # The entries of LD_LIBRARY_PATH that it took a library from, as a module's Python does.
     library_folders: tuple[str, ...] = ()
+    # Debian leaves it out, and then `python -m venv` fails.
+    has_ensurepip: bool = True
 
     @property
     def minor(self) -> str:
@@ -66,6 +68,7 @@ def describe(command: Path | str, env: Mapping[str, str]) -> Interpreter | None:
         newest_glibcxx(libstdcxx) if libstdcxx else None,
         facts["has_headers"],
         tuple(folder for folder in searched if Path(folder).resolve() in sources),
+        facts["has_ensurepip"],
     )
 
 
@@ -120,4 +123,6 @@ def find(minor: str, first: Sequence[Path], env: Mapping[str, str], user: Mappin
             without_headers = without_headers or python
     if without_headers:
         return without_headers
-    return replace(ourselves(env), path=None, version=minor, has_headers=True, library_folders=())
+    return replace(
+        ourselves(env), path=None, version=minor, has_headers=True, has_ensurepip=True, library_folders=()
+    )

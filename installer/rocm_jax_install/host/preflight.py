@@ -1,6 +1,7 @@
 """Finds everything that would stop an install on this host, all at once and before any download."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "cifs", "ceph
 # Less than this cannot hold any release's Python packages.
 _LEAST_DISK = 2 * GB
 _LEAST_MEMORY = 2 * GB
+_OLDEST_GIT = "2.31"
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Needs:
     """What one stage asks of the host. The sizes are estimates, so falling short of them only warns."""
 
     tools: tuple[str, ...] = ()
-    headers: tuple[Literal["Python.h", "C++ headers"], ...] = ()
+    headers: tuple[Literal["Python.h", "ensurepip", "C++ headers", "lzma.h"], ...] = ()
     # Libraries that are loaded only once a GPU is used, perhaps on another node.
     libraries: tuple[str, ...] = ()
     disk_gb: int = 0
@@ -72,9 +74,29 @@ def _by_item(needs: Mapping[str, Needs], kind: str) -> dict[str, str]:
     return {item: ", ".join(s for s, each in needs.items() if item in getattr(each, kind)) for item in items}
 
 
-def _has_cxx_headers(compiler: str, env: Mapping[str, str]) -> bool:
-    command = [compiler, "-std=c++17", "-E", "-o", os.devnull, "-include", "cstdlib", "-x", "c++", os.devnull]
-    return process.run(command, env=env, timeout=60, check=False).returncode == 0
+def _has_header(header: str, python: Interpreter, env: Mapping[str, str]) -> bool:
+    def succeeds(*command: str) -> bool:
+        return process.run(command, env=env, timeout=60, check=False).returncode == 0
+
+    if header in ("Python.h", "ensurepip"):
+        return python.has_headers if header == "Python.h" else python.has_ensurepip
+    if header == "lzma.h":
+        finder = shutil.which("pkg-config", path=env.get("PATH"))
+        return succeeds(finder, "--exists", "liblzma") if finder else os.path.exists("/usr/include/lzma.h")
+    if compiler := shutil.which("g++", path=env.get("PATH")):
+        return succeeds(
+            compiler, "-std=c++17", "-E", "-o", os.devnull, "-include", "cstdlib", "-xc++", os.devnull
+        )
+    # ROCm's compiler needs no g++, only its headers.
+    return any(Path("/usr/include/c++").glob("*/cstdlib"))
+
+
+def _check_git(git: str, env: Mapping[str, str]) -> Iterator[Finding]:
+    """An older git would silently ignore the variables that carry the mirrors."""
+    said = " ".join(process.run([git, "--version"], env=env, timeout=60, check=False).tail)
+    found = re.search(r"\d+\.\d+", said)
+    if not found or Version(found[0]) < Version(_OLDEST_GIT):
+        yield Finding("error", f"git {_OLDEST_GIT} or later is needed, but {git} says: {said}", missing="git")
 
 
 def _can_load(library: str) -> bool:
@@ -89,15 +111,12 @@ def _can_load(library: str) -> bool:
 
 def check_tools(needs: Mapping[str, Needs], python: Interpreter, env: Mapping[str, str]) -> Iterator[Finding]:
     for tool, stages in _by_item(needs, "tools").items():
-        if not shutil.which(tool, path=env.get("PATH")):
+        if not (path := shutil.which(tool, path=env.get("PATH"))):
             yield Finding("error", f"{tool} is not on PATH (needed by {stages})", missing=tool)
+        elif tool == "git":
+            yield from _check_git(path, env)
     for header, stages in _by_item(needs, "headers").items():
-        if header == "Python.h":
-            present = python.has_headers
-        else:
-            compiler = shutil.which("g++", path=env.get("PATH"))
-            present = compiler is None or _has_cxx_headers(compiler, env)
-        if not present:
+        if not _has_header(header, python, env):
             yield Finding("error", f"{header} cannot be found (needed by {stages})", missing=header)
     for library, stages in _by_item(needs, "libraries").items():
         if not _can_load(library):

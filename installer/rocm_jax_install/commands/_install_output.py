@@ -1,0 +1,176 @@
+"""What an install prints: the stage list, the dry run and the closing summary."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+
+from rocm_jax_install import choose, console, runner
+from rocm_jax_install.choose import Request
+from rocm_jax_install.manifests.record import Installed, Verification
+from rocm_jax_install.plan import Plan
+from rocm_jax_install.runner import Outcome
+from rocm_jax_install.stages import STAGES
+from rocm_jax_install.text import format_duration, format_table
+from rocm_jax_install.verification import is_due
+
+
+def list_stages(request: Request, user: Mapping[str, str], as_json: bool) -> None:
+    record = runner.active_record(request.prefix)
+    release = choose.load_manifest(request, record)[0].release
+    states: dict[str, str] = {}
+    if record:
+        planned = runner.make_plan(replace(request, words=(), force=False), user)
+        states = {
+            each.stage.name: "installed" if each.verb == "keep" else f"out of date ({each.reason})"
+            for each in planned.actions
+            if each.stage.name in record.stages
+        }
+        states["verify"] = record.verification.status
+    rows = [
+        {
+            "name": name,
+            "default": name in release.stages,
+            "state": states.get(name, "not installed"),
+            "summary": stage.summary,
+        }
+        for name, stage in STAGES.items()
+        if release.offers(name)
+    ]
+    if as_json:
+        return console.emit_json({"release": release.name, "stages": rows})
+    table = [
+        [
+            str(row["name"]),
+            "default" if row["default"] else "optional",
+            str(row["summary"]),
+            str(row["state"]),
+        ]
+        for row in rows
+    ]
+    console.emit(format_table([["STAGE", f"IN {release.name}", "WHAT", "STATE"], *table]))
+    if release.te:
+        console.say("te_source is another name for `te --force-source`.")
+    return None
+
+
+def dry_run(request: Request, planned: Plan, user: Mapping[str, str], as_json: bool) -> None:
+    target, record = planned.target, runner.active_record(request.prefix)
+    notes = {"te": target.te_source_reason and f"from source: {target.te_source_reason}"}
+    rows = [
+        [
+            action.stage.name,
+            action.verb,
+            "; ".join(
+                filter(None, [action.reason, None if action.verb == "keep" else notes.get(action.stage.name)])
+            ),
+        ]
+        for action in planned.actions
+    ]
+    rows += [[name, "remove", "no longer part of this environment"] for name in planned.removed]
+    if not request.verify:
+        rows.append(["verify", "skip", "--no-verify"])
+    elif planned.makes_generation or not record:
+        rows.append(["verify", "run", "every new generation is verified before the switch"])
+    else:
+        due = "verify" in request.words or request.train or is_due(record, user)
+        rows.append(
+            [
+                "verify",
+                "run" if due else "keep",
+                f"generation {record.generation}: {record.verification.status}",
+            ]
+        )
+    if as_json:
+        actions = [dict(zip(("stage", "action", "reason"), row, strict=True)) for row in rows]
+        facts = {"release": target.release.name, "arch": target.arch, "python": target.choices.python or None}
+        console.emit_json(
+            {
+                **facts,
+                "jobs": runner.jobs_for(request, user),
+                "new_generation": planned.makes_generation,
+                "actions": actions,
+            }
+        )
+    else:
+        console.emit(format_table([["STAGE", "ACTION", "WHY"], *rows]))
+        aim = f"{target.release.name}{' for ' + ', '.join(target.arch) if target.arch else ''}"
+        result = "would become a new generation" if planned.makes_generation else "is up to date"
+        console.say(f"Dry run: {aim} in {target.prefix.path} {result}.")
+    if planned.makes_generation:
+        request.prefix.check_writable(by_trying=False)
+        runner.check_host(planned, user, builds=not request.offline)
+
+
+def verdict(verification: Verification) -> str:
+    """One line on how far the environment is proven."""
+    passed = sum(check.status == "passed" for check in verification.checks)
+    if verification.status == "passed":
+        return f"passed: {passed} checks on {verification.platform}"
+    if verification.status == "failed":
+        return f"FAILED: {verification.reason}"
+    return f"UNVERIFIED: no kernel has run ({verification.reason}); {passed} other checks passed"
+
+
+def describe(record: Installed) -> str:
+    targets = f" for {', '.join(record.arch)}" if record.arch else ""
+    return f"{record.release}{targets}{' (partial)' if record.partial else ''}"
+
+
+def _speeds(verification: Verification) -> list[str]:
+    """The slowest device of each kernel."""
+    slowest: dict[str, float] = {}
+    for check in verification.checks:
+        if "tflops" in check.metrics:
+            slowest[check.name] = min(check.metrics["tflops"], slowest.get(check.name, float("inf")))
+    return [f"{name} {tflops:.3g}" for name, tflops in slowest.items()]
+
+
+def summarise(request: Request, outcome: Outcome, seconds: float, as_json: bool) -> None:
+    record, prefix = outcome.record, request.prefix.path
+    result = record.verification
+    if as_json:
+        facts = record.model_dump(include={"release", "generation", "partial", "arch", "verification"})
+        timings = {"total": seconds, **outcome.seconds}
+        console.emit_json({**facts, "prefix": str(prefix), "changed": outcome.switched, "seconds": timings})
+    subject = f"{describe(record)}, generation {record.generation}"
+    if outcome.switched:
+        console.say(f"\nInstalled {subject}, in {format_duration(seconds)}.")
+        parts = [
+            f"{name} {each.version or (each.commit or 'yours')[:9]}"
+            for name, each in record.components.items()
+            if name
+            in (
+                "python",
+                "rocm",
+                "jax",
+                "te",
+                "tensorflow",
+                "maxtext",
+                "primus",
+                "rccl",
+                "turbo",
+                "ucx",
+                "openmpi",
+            )
+        ]
+        console.say(f"  {', '.join(parts)}; {len(record.packages)} packages")
+    else:
+        console.say(
+            f"\nChecked {subject}." if outcome.verified else f"Nothing to do: {subject}, is up to date."
+        )
+    console.say(f"  Verification {verdict(result)}")
+    if outcome.verified:
+        if speeds := _speeds(result):
+            console.say(f"  TFLOP/s: {', '.join(speeds)}")
+        for check in result.checks:
+            if check.status == "warning":
+                console.say(f"  warning: {check.name}: {check.detail}")
+    if result.status == "unverified" and "jax" in record.stages:
+        where = " on a GPU node" if record.platform == "rocm" else ""
+        console.say(f"  To complete it{where}: rocm-jax-install verify --prefix {shlex.quote(str(prefix))}")
+    if outcome.switched and request.named & {"ucx", "openmpi"}:
+        release = shlex.quote(record.choices.release or record.release)
+        console.say(
+            f"  RDMA's packages need root. For the commands: rocm-jax-install releases --admin {release}"
+        )
+    console.say(f"\n  source {shlex.quote(str(prefix / 'env.sh'))}")
