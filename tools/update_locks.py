@@ -1,6 +1,6 @@
 """Rewrites the committed locks: versions and hashes, without URLs.
 
-Usage: python tools/update_locks.py [installer] [cpu]     (needs uv, tomli and packaging; see tests/run)
+Usage: python tools/update_locks.py [installer] [cpu]     (a Python under .venvs/ has what it needs)
 """
 
 import subprocess
@@ -54,7 +54,7 @@ def lock_cpu(scratch: Path) -> None:
     ]
     pins = {
         n: v
-        for part in release.values()
+        for part in (release, *release.values())
         if isinstance(part, dict)
         for n, v in part.get("packages", {}).items()
     }
@@ -72,7 +72,7 @@ def lock_cpu(scratch: Path) -> None:
         scratch / "cpu.txt",
         scratch / "wanted.in",
         *("--overrides", scratch / "overrides.in", "--excludes", scratch / "excludes.in"),
-        *("--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_28"),
+        *("--prerelease=explicit", "--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_28"),
     )
     (ROOT / "manifests" / python["lock"]).write_text((scratch / "cpu.txt").read_text())
 

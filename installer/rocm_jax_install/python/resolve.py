@@ -139,6 +139,11 @@ class Resolver:
         ]
         if moved:
             step.note(f"the release's pins moved these off MaxText's floors: {', '.join(moved)}")
+        unlocked = [
+            each.name for each in resolved.packages if question.shipped and each.digest_source != "pinned"
+        ]
+        if unlocked:
+            step.note(f"these are not as in {self._manifest.lock_path}: {', '.join(unlocked)}")
         return resolved
 
     def _solve(self, question: Question, preferred: Mapping[str, str], step: Step, *, afresh: bool) -> Lock:
