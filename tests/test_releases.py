@@ -105,6 +105,7 @@ def test_ucx_and_openmpi_are_built_and_can_be_moved(site, release):
     assert site.record["components"]["ucx"]["digest_source"] == "pinned"
     site.prefix = site.prefix.rename(site.folder / "moved")
     site.install("venv", "--offline")
+    assert site.shell('echo "$OPAL_LIBDIR"') == f"{site.generation}/openmpi/lib"
     site.shell("ucx_info && mpirun && unset LD_LIBRARY_PATH && mpirun")
     assert site.control.names() == ["ucx", "openmpi"]
 
