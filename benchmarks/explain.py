@@ -1,4 +1,4 @@
-"""Times `explain` on large logs of several kinds: python benchmarks/explain.py [MEGABYTES]
+"""Times `explain` on large logs of several kinds: benchmarks/run explain [MEGABYTES]
 
 Each log ends with one real error, which must be found. The logs are written to the temporary folder.
 """

@@ -1,4 +1,4 @@
-"""Times `report` on large logs, and shows its peak memory: python benchmarks/report.py [MEGABYTES]
+"""Times `report` on large logs, and shows its peak memory: benchmarks/run report [MEGABYTES]
 
 The logs are written to the temporary folder. Needs GNU time.
 """

@@ -1,6 +1,6 @@
 """Trains each model of AMD's benchmarking guide once with --tiny, and prints a Markdown table.
 
-Usage: python benchmarks/tiny_models.py PREFIX [TRAIN-OPTION...]
+Usage: benchmarks/run tiny_models PREFIX [TRAIN-OPTION...]
 """
 
 import json

@@ -116,7 +116,7 @@ class Assembler:
         with self._tools.step(stage.name, doing) as step:
             entry = self._tools.store.create(stage.name, inputs, lambda out: stage.build(work, step, out))
             self._entries[stage.name] = entry
-            files.remove(work.folder(stage))
+            files.discard(work.folder(stage))
 
     def _restore(self, action: Action) -> None:
         name, inputs = action.stage.name, action.cached

@@ -100,9 +100,8 @@ def remove(path: Path) -> None:
 
 def discard(path: Path) -> None:
     """Take a tree out of use in one step, then delete it: half of it is never left under its name."""
-    doomed = temporary_name(path)
-    path.rename(doomed)
-    remove(doomed)
+    if os.path.lexists(path):
+        remove(path.rename(temporary_name(path)))
 
 
 def flush_file_system(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The one place that starts processes, and that stops them."""
+"""Starts and stops the processes of an install. Ranks on other nodes have their own way, in cluster/."""
 
 import collections
 import contextlib

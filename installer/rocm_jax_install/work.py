@@ -101,7 +101,7 @@ class Work:
             step.note("the last build was cut off, so its half-written files are thrown away")
             afresh = True
         if afresh:
-            files.remove(folder)
+            files.discard(folder)
         folder.mkdir(exist_ok=True)
 
     def fetch_source(

@@ -87,6 +87,8 @@ def test_35_a_compiler_killed_for_memory_is_explained_and_resumes(trial, site):
     assert "lack of memory" in messages and "likely cause: " in messages and "--jobs 1" in messages
     site.control.clear("rccl")
     site.run("verify")
+    # As a kill in the middle of making the build's venv leaves it.
+    next(site.scratch.glob("*/build-rccl-*/venv/pyvenv.cfg")).unlink()
     site.install("rccl", "--jobs", "1")
     build = site.control.builds("rccl")[-1]
     assert build.found_partial_object and build.argv[build.argv.index("-j") + 1] == "1"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from rocm_jax_install import process
+from rocm_jax_install import files, process
 from rocm_jax_install.console import Step
 
 
@@ -50,6 +50,6 @@ class Uv:
         process.run(command, env={**self._env, **(env or {})}, cwd=cwd or self.folder, step=step)
 
     def make_venv(self, venv: Path, python: Path, step: Step) -> None:
-        self.run(
-            "venv", "--clear", "--no-project", "--no-python-downloads", "--python", python, venv, step=step
-        )
+        # uv refuses to clear what a killed `uv venv` left.
+        files.remove(venv)
+        self.run("venv", "--no-project", "--no-python-downloads", "--python", python, venv, step=step)

@@ -231,6 +231,9 @@ def add_variables(
         settings["XLA_FLAGS"] = Setting(" ".join(flags), "the job's config")
     variables.default(settings, "PYTHONUNBUFFERED", 1, "so that steps show as they come")
     variables.default(settings, "DECOUPLE_GCLOUD", "TRUE", "keeps MaxText from looking for Google Cloud")
+    # Both write their settings as soon as they are imported.
+    variables.default(settings, "KERAS_HOME", cache / "keras", source)
+    variables.default(settings, "MPLCONFIGDIR", cache / "matplotlib", source)
     if "HF_HOME" not in settings:
         variables.default(settings, "HF_HUB_CACHE", cache / "huggingface/hub", source)
         variables.default(settings, "HF_DATASETS_CACHE", cache / "huggingface/datasets", source)
