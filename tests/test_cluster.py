@@ -165,6 +165,7 @@ def test_batch_script_runs_inside_its_allocation(lab):
 
 
 @both
+@pytest.mark.slow
 def test_tiny_llama_trains_across_two_nodes(lab, engine, tmp_path, cpu_prefix):
     # gRPC would use this dead proxy, were it not for no_proxy.
     proxy = ["--env", "http_proxy=http://10.77.0.9:9"]
@@ -180,6 +181,7 @@ def test_tiny_llama_trains_across_two_nodes(lab, engine, tmp_path, cpu_prefix):
     assert not lab.leftovers()
 
 
+@pytest.mark.slow
 def test_verify_reduces_across_the_nodes_that_answer_and_names_the_other(lab):
     done = lab.run("verify", *lab.hosts("node[1-2],login"), "--json", expect=1)
     assert [each["status"] for each in done.json["nodes"].values()] == ["passed", "passed"]

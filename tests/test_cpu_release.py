@@ -68,6 +68,7 @@ def test_maxtext_trains_after_sourcing_env_sh_without_compiling_its_imports(cpu_
 
 
 @users.needs_root
+@pytest.mark.slow
 def test_its_bundle_installs_and_trains_as_another_user_with_no_route(cpu_prefix):
     with users.open_folder() as folder:
         cli.run("bundle", "--prefix", cpu_prefix, "-o", folder / "cpu.tar", "--offline")

@@ -19,6 +19,7 @@ CONFIGS = (
 )
 
 
+@pytest.mark.slow
 def test_tiny_llama_trains_and_writes_only_to_its_folder(cpu_prefix, tmp_path):
     home = tmp_path / "home"
     home.mkdir()
