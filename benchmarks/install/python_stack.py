@@ -68,11 +68,11 @@ def one_round(folder, times):
 
 def compare(world, folder, payloads, rounds):
     times = collections.defaultdict(list)
-    cli.run("--version")
     timed([cli.ROOT / "rocm-jax-install", "--version"])
     for _ in range(rounds):
         (folder / "round").mkdir()
         one_round(folder / "round", times)
+        print(f"    round: { {name: round(each[-1], 2) for name, each in times.items()} }", flush=True)
         shutil.rmtree(folder / "round")
     guide = ("the guide", times["guide"])
     report("The Python stack, cold", guide, ("ours", times["cold"]), "3x or more")
