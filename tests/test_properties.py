@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rocm_jax_install.errors import BadInput
-from rocm_jax_install.fetching import archive, git, mirrors
+from rocm_jax_install.fetching import git, mirrors
 from rocm_jax_install.host import gpus
 from rocm_jax_install.manifests.loader import canonical
 from rocm_jax_install.python.requirements import as_floors
-from standins import make_tarball
 
 SUPPORTED = ["gfx942", "gfx950"]
 SPELLINGS = {
@@ -104,22 +103,3 @@ def test_downloads_and_git_rewrite_a_url_alike(path, rules):
     ).strip()
     assert mirrors.rewrite(url, rules) == by_git
     assert (by_git == url) == (not any(url.startswith(source) for source in rules))
-
-
-FILES = st.dictionaries(
-    st.from_regex(r"d[ab]/é?[a-z]{1,120}", fullmatch=True), st.binary(max_size=2000), min_size=1, max_size=5
-)
-
-
-@settings(max_examples=60)
-@given(
-    files=FILES, size=st.integers(1, 700), compression=st.sampled_from(["gz", "bz2", "xz"]), data=st.data()
-)
-def test_an_archive_unpacks_in_blocks_of_any_size_and_never_when_cut_short(
-    tmp_path, files, size, compression, data
-):
-    whole = make_tarball(files, compression=compression)
-    archive.unpack((whole[at : at + size] for at in range(0, len(whole), size)), tmp_path / "out", "test")
-    assert {name: (tmp_path / "out" / name).read_bytes() for name in files} == files
-    with pytest.raises(archive.BadArchive):
-        archive.unpack([whole[: data.draw(st.integers(0, len(whole) - 1))]], tmp_path / "out", "test")

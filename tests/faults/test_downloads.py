@@ -17,6 +17,8 @@ from standins import BAZELISK, TARBALL, Hardlink, Proxy, Server, Symlink, make_c
 PINNED = TARBALL.format(family="gfx94X-dcgpu")
 UNPINNED = TARBALL.format(family="gfx950-dcgpu")
 HALF = 1_500_000
+# What a connection may have received and not yet written.
+IN_FLIGHT = 256 << 10
 IMPATIENT = {"ROCM_JAX_HTTP_TIMEOUT": "2"}
 
 
@@ -39,7 +41,9 @@ def kill_halfway(trial, **options):
     stall = site.server.fault("therock", "stall", after=HALF)
     running = site.start("rocm", **options)
     running.wait_for(
-        lambda: any(part.stat().st_size >= HALF for part in site.prefix.glob("cache/partial/*.part"))
+        lambda: any(
+            part.stat().st_size > HALF - IN_FLIGHT for part in site.prefix.glob("cache/partial/*.part")
+        )
     )
     running.wait_for(lambda: any(path.is_file() for path in site.prefix.glob("store/.tmp-*/tree/**/*")))
     running.kill9()
@@ -66,7 +70,9 @@ def test_04_a_broken_connection_resumes_in_the_same_run(trial, server, kind):
     trial.begin()
     server.fault("therock", kind, after=1_000_000)
     trial.finish("rocm", env=IMPATIENT)
-    assert starts(server)[:3] == [0, 1_000_000, 2_000_000]
+    first, second, third = starts(server)[:3]
+    assert first == 0
+    assert all(1_000_000 - IN_FLIGHT < gain <= 1_000_000 for gain in (second, third - second))
 
 
 def test_05_retries_are_bounded_and_honour_retry_after(trial, server):

@@ -12,17 +12,17 @@ import tarfile
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 from isal import igzip_lib
 
 from rocm_jax_install import files, process
 from rocm_jax_install.errors import Failure
-from rocm_jax_install.text import MIB, format_size
+from rocm_jax_install.fetching.tar import LARGEST_TREE as LARGEST_TREE
+from rocm_jax_install.fetching.tar import MOST_MEMBERS as MOST_MEMBERS
+from rocm_jax_install.fetching.tar import Member, Reader, Refused
+from rocm_jax_install.text import MIB
 
-MOST_MEMBERS = 250_000
-LARGEST_TREE = 500 * 10**9
-_LARGEST_HEADER = MIB
 _MOST_LINK_TEXT = 32 * MIB
 _CHUNK = MIB
 
@@ -105,53 +105,12 @@ def _read_ahead(chunks: Iterator[bytes]) -> Generator[bytes]:
             producer.join(0.005)
 
 
-class _Reader:
-    """A file that only moves forward. tarfile reads the headers; member data bypasses it uncopied."""
-
-    def __init__(self, chunks: Iterator[bytes], name: str) -> None:
-        self._chunks, self._name = chunks, name
-        self._rest = memoryview(b"")
-        self._position = 0
-        self.last_read = b""
-
-    def views(self, size: int) -> Iterator[memoryview]:
-        while size > 0:
-            while not self._rest:
-                if (chunk := next(self._chunks, None)) is None:
-                    raise BadArchive(self._name, "it is truncated")
-                self._rest = memoryview(chunk)
-            view, self._rest = self._rest[:size], self._rest[size:]
-            self._position += len(view)
-            size -= len(view)
-            yield view
-
-    def read(self, size: int) -> bytes:
-        if size > _LARGEST_HEADER:
-            raise BadArchive(self._name, f"a header is larger than the limit of {_LARGEST_HEADER // MIB} MiB")
-        self.last_read = b"".join(self.views(size))
-        return self.last_read
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, position: int) -> None:
-        for _ in self.views(position - self._position):
-            pass
-
-    def finish(self) -> None:
-        """tarfile takes a damaged header for the end, and stops short of gzip's checksum."""
-        for chunk in itertools.chain([self.last_read, bytes(self._rest)], self._chunks):
-            self._position += len(chunk)
-            if chunk.strip(b"\0") or self._position > LARGEST_TREE:
-                raise BadArchive(self._name, "it is damaged (a tar header is not valid)")
-
-
 class _Tree:
     def __init__(self, root: Path, name: str) -> None:
         self._root, self._name = os.path.realpath(root), name
         self._links: dict[str, str] = {}
         self._link_text = 0
-        self._last_folder = self._root
+        self._last_folder = self._root + "/"
 
     def _inside(self, member: str) -> str:
         parts = [part for part in member.split("/") if part not in ("", ".")]
@@ -159,36 +118,43 @@ class _Tree:
             raise BadArchive(self._name, f"its member {member!r} lies outside the target")
         return "/".join([self._root, *parts])
 
-    def add(self, member: tarfile.TarInfo, reader: _Reader) -> None:
+    def add(self, member: Member, content: Iterator[memoryview]) -> None:
         path = self._inside(member.name)
-        folder = path if member.isdir() else os.path.dirname(path)
-        if path == self._root and not member.isdir():
+        if path == self._root and member.kind != "folder":
             raise BadArchive(self._name, "a member would replace the target")
-        if folder != self._last_folder:
-            os.makedirs(folder, exist_ok=True)
-            self._last_folder = folder
-        if member.isreg() and not member.issparse():
-            self._write(path, member, reader)
-        elif member.issym():
-            self._defer_link(path, member.linkname)
-        elif member.islnk():
-            self._hard_link(path, self._inside(member.linkname))
-        elif not member.isdir():
-            raise BadArchive(self._name, f"its member {member.name!r} is not a plain file, folder or link")
+        self._enter(path if member.kind == "folder" else path.rpartition("/")[0])
+        if member.kind == "file":
+            self._write(path, member, content)
+        elif member.kind == "symlink":
+            self._defer_link(path, member.link)
+        elif member.kind == "hard link":
+            self._hard_link(path, self._inside(member.link))
 
-    def _write(self, path: str, member: tarfile.TarInfo, reader: _Reader) -> None:
-        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if member.mode & 0o100 else 0o666
+    def _enter(self, folder: str) -> None:
+        """The last member's folder exists, and so do those above it."""
+        if not self._last_folder.startswith(folder + "/"):
+            try:
+                os.mkdir(folder)
+            except OSError:
+                os.makedirs(folder, exist_ok=True)
+            self._last_folder = folder + "/"
+
+    def _write(self, path: str, member: Member, content: Iterator[memoryview]) -> None:
+        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if member.executable else 0o666
         try:
             descriptor = os.open(path, flags, mode)
         except FileExistsError:
             os.unlink(path)
             descriptor = os.open(path, flags, mode)
         try:
-            for view in reader.views(member.size):
+            size = 0
+            for view in content:
+                before, size = size, size + len(view)
                 while view:
                     view = view[os.write(descriptor, view) :]
+                files.write_behind(descriptor, before, size)
             # make decides by these times whether a release tarball needs autoconf again.
-            os.utime(descriptor, (member.mtime, member.mtime))
+            os.utime(descriptor, (member.modified, member.modified))
         except OSError as error:
             error.filename = error.filename or path
             raise
@@ -222,26 +188,17 @@ class _Tree:
                 raise BadArchive(self._name, f"its link {shown!r} leads outside the target, to {target!r}")
 
 
-def _visit(blocks: Iterable[bytes], name: str, visit: Callable[[tarfile.TarInfo, _Reader], None]) -> None:
-    """Call `visit` at each member, within the limits, and check the archive to its last byte."""
-    total = 0
+def _visit(blocks: Iterable[bytes], name: str, visit: Callable[[Member, Iterator[memoryview]], None]) -> None:
+    """Call `visit` with each member and its content, and check the archive to its last byte."""
     with contextlib.closing(_read_ahead(decompressed(blocks, name))) as chunks:
-        reader = _Reader(chunks, name)
+        reader = Reader(chunks)
         try:
-            archive = tarfile.TarFile(fileobj=cast(IO[bytes], reader))
-            for count, member in enumerate(iter(archive.next, None), 1):
-                archive.members.clear()  # type: ignore[attr-defined]
-                total += abs(member.size)
-                if count > MOST_MEMBERS:
-                    raise BadArchive(name, f"it has more than the limit of {MOST_MEMBERS:,} members")
-                if total > LARGEST_TREE:
-                    raise BadArchive(
-                        name, f"it unpacks to more than the limit of {format_size(LARGEST_TREE)}"
-                    )
-                visit(member, reader)
-        except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
-            raise BadArchive(name, f"it is damaged, or not a tar archive ({error})") from None
-        reader.finish()
+            for member in reader.members():
+                visit(member, reader.content())
+        except Refused as refusal:
+            raise BadArchive(name, str(refusal)) from None
+        except (ValueError, OverflowError, RecursionError) as error:
+            raise BadArchive(name, f"it is damaged ({error})") from None
 
 
 def unpack(blocks: Iterable[bytes], target: Path, name: str, *, links_may_lead_out: bool = False) -> None:
@@ -260,14 +217,14 @@ def digests(path: Path) -> dict[str, str]:
     """The sha256 of each file in a tar archive, by its path."""
     found: dict[str, str] = {}
 
-    def note(member: tarfile.TarInfo, reader: _Reader) -> None:
-        if member.isreg():
+    def note(member: Member, content: Iterator[memoryview]) -> None:
+        if member.kind == "file":
             digest = hashlib.sha256()
-            for view in reader.views(member.size):
+            for view in content:
                 digest.update(view)
             found[os.path.normpath(member.name)] = digest.hexdigest()
-        elif member.islnk() and os.path.normpath(member.linkname) in found:
-            found[os.path.normpath(member.name)] = found[os.path.normpath(member.linkname)]
+        elif member.kind == "hard link" and os.path.normpath(member.link) in found:
+            found[os.path.normpath(member.name)] = found[os.path.normpath(member.link)]
 
     _visit(files.read_blocks(path), str(path), note)
     return found

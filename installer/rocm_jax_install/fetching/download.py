@@ -109,7 +109,8 @@ class Downloader:
     def unpack(self, url: str, sha256: str | None, target: Path, step: Step) -> Fetched:
         """Download, hash and unpack in one pass."""
         name = public_url(url)
-        return self.fetch(url, sha256, step, consume=lambda blocks: archive.unpack(blocks, target, name))
+        with files.flushing(target.parent):
+            return self.fetch(url, sha256, step, consume=lambda blocks: archive.unpack(blocks, target, name))
 
     def _from_cache(self, sha256: str, step: Step, consume: Consumer | None) -> Path | None:
         if consume is None:
@@ -136,7 +137,7 @@ class Downloader:
         for attempt in range(ATTEMPTS):
             transfer = Transfer(self.network, url, partial, step, use_ranges=attempt < 2)
             try:
-                with contextlib.closing(transfer.blocks()) as blocks:
+                with contextlib.closing(transfer.blocks(read_once=consume is not None)) as blocks:
                     actual = _digest_while(blocks, consume)
                 self._approve(url, partial, actual, expected, pinned, checked=consume is not None)
             except Restart as restart:

@@ -22,6 +22,8 @@ _CONNECTIONS = 6
 _PARALLEL_FROM = 32 * MIB
 _RESUME_FROM = MIB // 4
 _BLOCK = MIB
+# TLS delivers 16 KiB at a time, too little to write and record. A stall loses at most this much.
+_READ = MIB // 4
 
 
 class Restart(Exception):
@@ -64,8 +66,8 @@ class Transfer:
         self._side_file.unlink(missing_ok=True)
         self._partial.unlink(missing_ok=True)
 
-    def blocks(self) -> Generator[bytes]:
-        """The whole file from its first byte, as it arrives."""
+    def blocks(self, *, read_once: bool = False) -> Generator[bytes]:
+        """The whole file from its first byte, as it arrives. What is `read_once` need not stay in memory."""
         first = self._begin()
         self._file = os.open(self._partial, os.O_RDWR | os.O_CREAT, 0o666)
         self._side = os.open(self._side_file, os.O_WRONLY | os.O_CREAT, 0o666)
@@ -79,6 +81,8 @@ class Transfer:
                 if position == 0:
                     refuse_web_page(self._url, "", block[:200])
                 position += len(block)
+                if read_once:
+                    files.write_behind(self._file, position - len(block), position)
                 yield block
         finally:
             with self._changed:
@@ -209,7 +213,7 @@ class Transfer:
         with response:
             while end in self._positions and not self._stopped:
                 try:
-                    block = response.raw.read1(min(_BLOCK, end - self._positions[end]), decode_content=False)
+                    block = response.raw.read(min(_READ, end - self._positions[end]), decode_content=False)
                 except (urllib3.exceptions.HTTPError, OSError) as error:
                     return "the connection stalled" if "timed out" in str(error) else "the connection broke"
                 if not block and self._size is not None:
