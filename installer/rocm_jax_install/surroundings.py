@@ -1,6 +1,7 @@
 """What child processes may see of the user's shell: the way to the network, and little else."""
 
 import os
+import re
 import stat
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,6 +25,7 @@ _SYSTEM_BUNDLES = (
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
 )
+_PEM_BLOCK = re.compile(rb"-----BEGIN [^-]+-----.+?-----END [^-]+-----", re.DOTALL)
 _PASSED = (
     "USER",
     "LOGNAME",
@@ -91,7 +93,9 @@ def trust(user: Mapping[str, str], bundle: Path) -> dict[str, str]:
             raise BadInput(f"{name}: {path} does not exist")
     sources = [Path(path) for path in dict.fromkeys([system, *named, user.get("SSL_CERT_DIR") or system])]
     parts = [each for source in sources for each in (source.glob("*.[0-9]") if source.is_dir() else [source])]
-    bundle.write_bytes(b"\n".join(part.read_bytes() for part in parts if part.is_file()))
+    # Each new connection parses the whole bundle, and the sources mostly repeat each other.
+    text = b"\n".join(part.read_bytes() for part in parts if part.is_file())
+    bundle.write_bytes(b"\n".join(dict.fromkeys(_PEM_BLOCK.findall(text))) + b"\n")
     return dict.fromkeys(_CERTIFICATE_VARIABLES, str(bundle))
 
 

@@ -34,6 +34,8 @@ class Uv:
             "UV_NO_PROGRESS": "1",
             "UV_OFFLINE": "1" if offline else "0",
             "UV_PREVIEW_FEATURES": "pylock",
+            # Otherwise uv's allocator gives a buffer back to the kernel after each file that it unzips.
+            "_RJEM_MALLOC_CONF": "thp:always",
             # In a variable, its credentials are in no file and no process listing.
             **({"UV_DEFAULT_INDEX": index} if index else {}),
         }
