@@ -71,7 +71,7 @@ def test_what_gnu_tar_packs_comes_back_the_same(tmp_path, tree, dialect):
         (tree / "long link").symlink_to("n" * 200)
         os.utime(tree / "größe", (-1000, -1000))
     subprocess.run(["tar", f"--format={dialect}", "-cf", tmp_path / "x.tar", "-C", tree, "."], check=True)
-    archive.unpack(our_files.read_blocks(tmp_path / "x.tar"), tmp_path / "out", "test")
+    archive.unpack(our_files.read_blocks(tmp_path / "x.tar"), tmp_path / "out", "test", write_behind=True)
     assert listing(tmp_path / "out") == listing(tree)
 
 

@@ -106,8 +106,8 @@ def _read_ahead(chunks: Iterator[bytes]) -> Generator[bytes]:
 
 
 class _Tree:
-    def __init__(self, root: Path, name: str) -> None:
-        self._root, self._name = os.path.realpath(root), name
+    def __init__(self, root: Path, name: str, write_behind: bool) -> None:
+        self._root, self._name, self._write_behind = os.path.realpath(root), name, write_behind
         self._links: dict[str, str] = {}
         self._link_text = 0
         self._last_folder = self._root + "/"
@@ -152,7 +152,8 @@ class _Tree:
                 before, size = size, size + len(view)
                 while view:
                     view = view[os.write(descriptor, view) :]
-                files.write_behind(descriptor, before, size)
+                if self._write_behind:
+                    files.write_behind(descriptor, before, size)
             # make decides by these times whether a release tarball needs autoconf again.
             os.utime(descriptor, (member.modified, member.modified))
         except OSError as error:
@@ -201,11 +202,21 @@ def _visit(blocks: Iterable[bytes], name: str, visit: Callable[[Member, Iterator
             raise BadArchive(name, f"it is damaged ({error})") from None
 
 
-def unpack(blocks: Iterable[bytes], target: Path, name: str, *, links_may_lead_out: bool = False) -> None:
-    """Unpack into `target`, which is emptied first. On failure the caller must not use it."""
+def unpack(
+    blocks: Iterable[bytes],
+    target: Path,
+    name: str,
+    *,
+    links_may_lead_out: bool = False,
+    write_behind: bool = False,
+) -> None:
+    """Unpack into `target`, which is emptied first. On failure the caller must not use it.
+
+    `write_behind` is for a large tree that will not be read again soon.
+    """
     files.remove(target)
     target.mkdir(parents=True)
-    tree = _Tree(target, name)
+    tree = _Tree(target, name, write_behind)
     try:
         _visit(blocks, name, tree.add)
     except (NotADirectoryError, IsADirectoryError, FileExistsError) as error:

@@ -1,6 +1,7 @@
 """The one downloader. Whatever it returns has the digest that was pinned, or that was first seen."""
 
 import contextlib
+import functools
 import hashlib
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -108,9 +109,9 @@ class Downloader:
 
     def unpack(self, url: str, sha256: str | None, target: Path, step: Step) -> Fetched:
         """Download, hash and unpack in one pass."""
-        name = public_url(url)
+        consume = functools.partial(archive.unpack, target=target, name=public_url(url), write_behind=True)
         with files.flushing(target.parent):
-            return self.fetch(url, sha256, step, consume=lambda blocks: archive.unpack(blocks, target, name))
+            return self.fetch(url, sha256, step, consume=consume)
 
     def _from_cache(self, sha256: str, step: Step, consume: Consumer | None) -> Path | None:
         if consume is None:
