@@ -1,13 +1,6 @@
 """What Primus would otherwise install at launch, and the pins that AMD's image applies last."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from rocm_jax_install.stage import Stage
-
-if TYPE_CHECKING:
-    pass
 
 
 class JaxRequirements(Stage):

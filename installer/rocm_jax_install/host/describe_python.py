@@ -1,6 +1,8 @@
-"""Run by a candidate interpreter, of any version: prints what it is and what it loads."""
+"""Run by a candidate interpreter, of any version: prints what it is and what it loads.
 
-import json
+Every run waits for this, so it does without json and ssl, whose imports would double its time.
+"""
+
 import os
 import sys
 import sysconfig
@@ -9,7 +11,7 @@ try:
     import ctypes
 
     ctypes.CDLL("libstdc++.so.6")
-    import ssl  # noqa: F401 - maps the libraries that a module's Python may keep off the default path
+    import _ssl  # noqa: F401 - maps the libraries that a module's Python may keep off the default path
 except (ImportError, OSError):
     pass
 
@@ -31,4 +33,4 @@ facts = {
     "has_ensurepip": os.path.isdir(os.path.join(sysconfig.get_path("stdlib"), "ensurepip")),
     "libraries": libraries,
 }
-print(json.dumps(facts))
+print(ascii(facts))

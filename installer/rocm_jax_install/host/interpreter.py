@@ -1,6 +1,6 @@
 """Finds the Python that the environment will run on."""
 
-import json
+import ast
 import os
 import re
 import shutil
@@ -50,8 +50,8 @@ def newest_glibcxx(library: Path) -> str | None:
 def describe(command: Path | str, env: Mapping[str, str]) -> Interpreter | None:
     """None if the command is not a working CPython."""
     try:
-        facts = json.loads(process.output_of([command, "-I", "-B", _DESCRIBE], env=env, timeout=60)[-1])
-    except (Failure, ValueError, IndexError):
+        facts = ast.literal_eval(process.output_of([command, "-I", "-B", _DESCRIBE], env=env, timeout=60)[-1])
+    except (Failure, SyntaxError, TypeError, ValueError, IndexError):
         return None
     if not isinstance(facts, dict) or not facts.get("cpython"):
         return None
