@@ -2,6 +2,7 @@
 
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from .child import Exit, run_python
@@ -23,11 +24,13 @@ def check_imports(spec: Spec, report: Report) -> list[str]:
 
     Returns the modules that imported.
     """
-    imported = [
-        module
-        for module in spec.imports
-        if report.check(f"import {module}", partial(check_import, spec, module)).status == "passed"
-    ]
+    with ThreadPoolExecutor(spec.imports_at_once) as pool:
+        started = {module: pool.submit(check_import, spec, module) for module in spec.imports}
+        imported = [
+            module
+            for module, outcome in started.items()
+            if report.check(f"import {module}", outcome.result).status == "passed"
+        ]
     if {"jax", "tensorflow"} <= set(imported):
         report.check("tensorflow after jax", partial(check_tensorflow_after_jax, spec))
     return imported

@@ -23,6 +23,7 @@ class Spec:
     devices: int | None
     arch: tuple[str, ...]
     imports: tuple[str, ...]
+    imports_at_once: int
     tensorflow_from_source: bool
     rocm_roots: tuple[Path, ...]
     rccl: Path | None
@@ -50,6 +51,7 @@ def read_spec(path: Path) -> Spec:
         devices=keys.get("devices"),
         arch=tuple(keys.get("arch", ())),
         imports=tuple(keys.get("imports", ())),
+        imports_at_once=keys.get("imports_at_once", 1),
         tensorflow_from_source=keys.get("tensorflow_from_source", False),
         rocm_roots=tuple(Path(root).resolve() for root in keys.get("rocm_roots", ())),
         rccl=Path(keys["rccl"]) if keys.get("rccl") else None,

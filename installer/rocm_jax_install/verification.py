@@ -11,7 +11,7 @@ from rocm_jax_install import files, process
 from rocm_jax_install.console import Step
 from rocm_jax_install.env.activation import inside
 from rocm_jax_install.errors import Failure
-from rocm_jax_install.host import gpus
+from rocm_jax_install.host import gpus, resources
 from rocm_jax_install.manifests.record import Check, Installed, Status, Verification
 from rocm_jax_install.prefix import Generation
 
@@ -117,7 +117,8 @@ def verify(
     folder.mkdir()
     try:
         spec, results = folder / "spec.json", folder / "results.jsonl"
-        spec.write_text(json.dumps(probe_spec(generation, record, arch, train=train)))
+        asked = probe_spec(generation, record, arch, train=train)
+        spec.write_text(json.dumps({**asked, "imports_at_once": resources.jobs_that_fit()}))
         results.touch()
         finished = process.run(
             inside(generation.env_script, [str(generation.python), str(PROBE), str(spec), str(results)]),
