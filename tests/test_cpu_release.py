@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -47,8 +48,7 @@ def test_it_is_verified_and_holds_exactly_the_shipped_lock(cpu_prefix):
 def test_maxtext_trains_after_sourcing_env_sh_without_compiling_its_imports(cpu_prefix, tmp_path):
     config = next(cpu_prefix.glob("venv/lib/*/site-packages/maxtext/configs/base.yml"))
     train = [
-        "python",
-        "-m",
+        *("python", "-B", "-v", "-m"),
         "maxtext.trainers.pre_train.train",
         config,
         f"base_output_directory={tmp_path}",
@@ -56,11 +56,11 @@ def test_maxtext_trains_after_sourcing_env_sh_without_compiling_its_imports(cpu_
     ]
     env = {"PATH": os.defpath, "HOME": str(tmp_path), "XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "4"}
     command = ["bash", "-c", '. "$0" && "$@"', cpu_prefix / "env.sh", *train]
-    for module in ("jax/_src/api", "flax/linen/module", "maxtext/configs/pyconfig"):
-        folder, name = os.path.split(module)
-        assert (config.parents[2] / folder / f"__pycache__/{name}.cpython-312.pyc").exists()
     done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+    loaded = re.findall(r"^# code object from .*/site-packages/(.*)", done.stderr, re.M)
+    compiled = [path for path in loaded if path.endswith(".py")]
+    assert len(loaded) > 3000 and len(compiled) < len(loaded) / 100, compiled
     losses = [
         json.loads(line)["learning/loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()
     ]
