@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import tempfile
 
 import pytest
 
@@ -25,6 +26,64 @@ def test_a_second_prefix_compiles_and_downloads_nothing(site, server):
     expected = fingerprint(site)
     shutil.rmtree(site.prefix)
     assert fingerprint(second) == expected and second.rccl_origin() == "rebuilt gfx942"
+
+
+def test_packages_are_linked_between_prefixes_only_on_request(site):
+    cache = ["--cache", site.folder / "shared"]
+    linked, apart = site.beside("linked"), site.beside("apart")
+    site.install("jax", *cache, "--link-packages")
+    linked.install("venv", *cache, "--link-packages")
+    linked.install("jax")
+    apart.install("jax", *cache)
+
+    def shares(other):
+        return (other.site_packages / "jax/__init__.py").samefile(site.site_packages / "jax/__init__.py")
+
+    assert shares(linked) and not shares(apart)
+    assert fingerprint(linked) == fingerprint(apart)
+    linked.install("jax", "--force")
+    assert not shares(linked)
+    linked.install("jaxreqs")
+    assert shares(linked)
+    linked.install("venv", "--no-link-packages")
+    assert not shares(linked)
+    shutil.rmtree(site.folder / "shared")
+    site.assert_works()
+
+
+@pytest.mark.parametrize("harm", ["edit", "loss", "emptied record"])
+def test_a_linked_file_that_was_altered_reaches_no_further_prefix(site, harm):
+    options = ["jax", "--cache", site.folder / "shared", "--link-packages"]
+    site.install(*options)
+    expected, shared = fingerprint(site), site.site_packages / "jax/__init__.py"
+    if harm == "loss":
+        next(site.folder.glob("shared/unpacked-*/archive-*/*/jax/__init__.py")).unlink()
+    else:
+        shared.write_text(shared.read_text().swapcase())
+    if harm == "emptied record":
+        next(site.folder.glob("shared/unpacked-*/archive-*/*/jax-*.dist-info/RECORD")).write_text("")
+    edited = shared.read_text()
+    second = site.beside("second")
+    assert "Shared files of jax do not match" in second.install(*options).stderr
+    assert fingerprint(second) == expected and shared.read_text() == edited
+
+
+def test_linking_says_why_it_cannot(site):
+    assert "needs --cache" in site.install("venv", "--link-packages", expect=2).stderr
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+        said = site.install("venv", "--cache", elsewhere, "--link-packages").stderr
+    assert "no hard link can lead" in said
+    site.assert_works()
+
+
+def test_prefixes_fill_one_cache_at_the_same_time(site):
+    sites = [site, site.beside("second"), site.beside("third")]
+    options = ["rocm", "jax", "--cache", site.folder / "shared", "--link-packages"]
+    manifest = site.manifest()
+    runs = [each.start(*options, release=manifest) for each in sites]
+    assert [run.wait() for run in runs] == [0, 0, 0], [run.output for run in runs]
+    assert not any("warning" in run.output for run in runs)
+    assert fingerprint(sites[0]) == fingerprint(sites[1]) == fingerprint(sites[2])
 
 
 def test_a_build_is_reused_only_where_it_fits(site):

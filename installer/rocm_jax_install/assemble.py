@@ -15,7 +15,7 @@ from rocm_jax_install.fetching.git import is_commit, source_key
 from rocm_jax_install.host import gpus, system
 from rocm_jax_install.manifests.record import Activation, HostFacts, Installed, StageState, Verification
 from rocm_jax_install.plan import Action, Plan
-from rocm_jax_install.python import bytecode, lock
+from rocm_jax_install.python import bytecode, linking, lock
 from rocm_jax_install.python.carry_over import carry_over
 from rocm_jax_install.python.lock import Lock
 from rocm_jax_install.python.requirements import Wanted
@@ -38,11 +38,12 @@ class Assembler:
         self._stages = [action.stage for action in plan.actions]
         self._entries: dict[StageName, Entry | None] = {each.stage.name: each.entry for each in plan.actions}
         self._excluded: list[str] = []
+        self._forced = any(action.forced for action in plan.actions)
 
     def assemble(self, previous: Lock | None, *, parent: int | None, afresh: bool) -> Installed:
         """Returns the candidate's record, unverified and not yet written."""
         self._generation.path.mkdir(parents=True)
-        if any(action.forced for action in self._actions) and self._tools.uv.cache.exists():
+        if self._forced and self._tools.uv.cache.exists():
             # A file that was edited in a venv was edited in this cache too, through their hard link.
             files.discard(self._tools.uv.cache)
         wanted = Wanted()
@@ -81,8 +82,12 @@ class Assembler:
             graph[f"place {name}"] = Task(functools.partial(self._place, action), [PACKAGES, f"make {name}"])
         return graph
 
-    def _install(self, wheels: list[Wheel], step: Step) -> None:
-        self._work.wheelhouse.install(wheels, self._generation.venv, step)
+    def _install(self, wheels: list[Wheel], step: Step, *, linked: bool = False) -> None:
+        wheelhouse = self._work.wheelhouse
+        if linked and (folder := linking.shared_folder(self._tools.cache, self._target.prefix.path)):
+            wheelhouse.link(wheels, self._generation, folder, step)
+        else:
+            wheelhouse.install(wheels, self._generation.venv, step)
         self._work.packages |= {wheel.package.name: wheel.package for wheel in wheels}
 
     def _install_locked(self, resolved: Lock, wanted: Wanted) -> None:
@@ -93,7 +98,7 @@ class Assembler:
         ) as step:
             self._tools.uv.make_venv(self._generation.venv, self._target.python.path, step)
             wheels = self._work.wheelhouse.gather(resolved.packages, archives, step)
-            self._install(wheels, step)
+            self._install(wheels, step, linked=self._target.link_packages and not self._forced)
             known = [
                 replace(each, sha256=self._work.packages[each.name].sha256) for each in resolved.packages
             ]

@@ -55,6 +55,7 @@ class Request:
     verify: bool = True
     train: bool = False
     verify_timeout: int = 1800
+    link_packages: bool | None = None
 
     def __post_init__(self) -> None:
         for word in self.words:
@@ -219,8 +220,10 @@ def choose(
         else from_source,
         variables={name: public_url(value) for name, value in variables.items()},
     )
-    commits = {} if request.update else {**prefix.state().commits, **(baseline.commits if baseline else {})}
-    target = Target(prefix, manifest, python, arch, stages, choices, commits)
+    state = prefix.state()
+    commits = {} if request.update else {**state.commits, **(baseline.commits if baseline else {})}
+    linked = state.link_packages if request.link_packages is None else request.link_packages
+    target = Target(prefix, manifest, python, arch, stages, choices, commits, link_packages=linked)
     if "te" not in stages:
         return target
     return te.choose_route(target, baseline, reconsider=request.update or from_source is False)

@@ -16,6 +16,7 @@ from typing import BinaryIO
 TEMPORARY = ".tmp-"
 _FLUSH_EVERY = 0.2
 _WRITE_BEHIND = 8 << 20
+_HASHED_AT_ONCE = 256 << 10
 
 
 def temporary_name(final: Path) -> Path:
@@ -72,6 +73,20 @@ def link_or_copy(source: Path | str, destination: Path | str) -> None:
         os.link(source, destination, follow_symlinks=False)
     except OSError:
         shutil.copy2(source, destination, follow_symlinks=False)
+
+
+def can_link(source: Path, destination: Path) -> bool:
+    """Whether hard links can lead from one folder to the other. Two mounts of one file system refuse them."""
+    original, link = temporary_name(source / "trial"), temporary_name(destination / "trial")
+    try:
+        original.touch()
+        os.link(original, link)
+    except OSError:
+        return False
+    finally:
+        original.unlink(missing_ok=True)
+        link.unlink(missing_ok=True)
+    return True
 
 
 def link_tree(source: Path, destination: Path) -> None:
@@ -160,10 +175,17 @@ def read_blocks(path: Path, size: int = 1 << 20) -> Iterator[bytes]:
             yield block
 
 
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    for block in read_blocks(path):
-        digest.update(block)
+def sha256_of(path: Path | str) -> str:
+    """Makes few system calls: among threads that hash small files, each hands over the interpreter's lock."""
+    digest, descriptor = hashlib.sha256(), os.open(path, os.O_RDONLY)
+    try:
+        while block := os.read(descriptor, _HASHED_AT_ONCE):
+            digest.update(block)
+    except OSError as error:
+        error.filename = str(path)
+        raise
+    finally:
+        os.close(descriptor)
     return digest.hexdigest()
 
 

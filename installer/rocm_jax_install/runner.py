@@ -39,6 +39,8 @@ def cache_for(request: Request) -> Cache:
     shared = request.cache or request.prefix.state().cache
     if shared and os.path.lexists(shared) and not os.path.isdir(shared):
         raise BadInput(f"--cache: {shared} is not a folder")
+    if request.link_packages and not shared:
+        raise BadInput("--link-packages needs --cache DIR", hint="The linked files lie in that cache.")
     return Cache(request.prefix.cache, Path(shared) if shared else None)
 
 
@@ -101,7 +103,8 @@ def toolbox(
 
 def _to_remember(request: Request) -> dict[str, object]:
     rules = {"mirrors": mirrors.without_credentials(request.mirrors)} if request.mirrors else {}
-    return {**rules, **({"cache": str(request.cache)} if request.cache else {})}
+    given = {"cache": request.cache and str(request.cache), "link_packages": request.link_packages}
+    return {**rules, **{name: value for name, value in given.items() if value is not None}}
 
 
 def remember(request: Request) -> Memory:

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Literal
 
 from rocm_jax_install import console, files, process, surroundings
-from rocm_jax_install.audit import contents
 from rocm_jax_install.errors import Failure
 from rocm_jax_install.fetching import git
 from rocm_jax_install.fetching.cache import Cache
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.prefix import Generation, Prefix
-from rocm_jax_install.python import site
+from rocm_jax_install.python import contents, site
 from rocm_jax_install.store import Entry, Store
 
 Kind = Literal["package", "component", "file"]

@@ -44,6 +44,11 @@ _INSTALL_OPTIONS = [
         "--jobs", type=click.IntRange(1), metavar="N", help="Compile jobs. [default: $MAX_JOBS, or what fits]"
     ),
     _options.cache_option,
+    click.option(
+        "--link-packages/--no-link-packages",
+        default=None,
+        help="Hard-link Python packages with your other prefixes on the same --cache. They then share edits.",
+    ),
     _options.mirror_option,
     _options.offline_option,
     click.option(
@@ -106,6 +111,7 @@ def make_request(first_word: str, options: Mapping[str, Any]) -> Request:
         verify=not options["no_verify"],
         train=options["train"],
         verify_timeout=options["verify_timeout"],
+        link_packages=options["link_packages"],
     )
     if options["list_stages"]:
         return replace(request, prefix=_options.optional_prefix(options["prefix"]) or request.prefix)

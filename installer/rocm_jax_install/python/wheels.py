@@ -9,12 +9,14 @@ from typing import Any
 import tomli_w
 from packaging.utils import parse_wheel_filename
 
-from rocm_jax_install import files, tasks
+from rocm_jax_install import console, files, tasks
 from rocm_jax_install.console import Step
 from rocm_jax_install.errors import Failure
 from rocm_jax_install.fetching.download import Downloader, Fetched
 from rocm_jax_install.host.interpreter import Interpreter
 from rocm_jax_install.manifests.record import Package
+from rocm_jax_install.prefix import Generation
+from rocm_jax_install.python import linking
 from rocm_jax_install.python.lock import Locked
 from rocm_jax_install.python.uv import Uv
 from rocm_jax_install.store import with_older_glibcs
@@ -85,7 +87,19 @@ class Wheelhouse:
             return found[0]
         raise Failure(f"{wheel.name} vanished from the cache")
 
-    def install(self, wheels: Iterable[Wheel], venv: Path, step: Step) -> None:
+    def link(self, wheels: list[Wheel], generation: Generation, unpacked: Path, step: Step) -> None:
+        """Install by hard links into a folder that other prefixes use too, then check the files."""
+        self.install(wheels, generation.venv, step, f"--cache-dir={unpacked}")
+        paths = {wheel.package.name: wheel.path for wheel in wheels}
+        if altered := linking.altered(generation.site_packages, paths):
+            console.warn(
+                f"Shared files of {', '.join(sorted(altered))} do not match their digests, so this prefix "
+                f"gets its own. To share them again, delete {unpacked}"
+            )
+            again = [wheel for wheel in wheels if wheel.package.name in altered]
+            self.install(again, generation.venv, step, "--reinstall")
+
+    def install(self, wheels: Iterable[Wheel], venv: Path, step: Step, *options: str) -> None:
         def entry(wheel: Wheel) -> dict[str, Any]:
             file = {"path": str(wheel.path), "hashes": {"sha256": wheel.sha256}}
             # Two builds can share a name and version, and uv tells only archives apart by their path.
@@ -101,7 +115,9 @@ class Wheelhouse:
             return
         path = self._uv.folder / f"pylock.{files.key_of([str(venv), listing])}.toml"
         path.write_text(tomli_w.dumps(listing))
-        self._uv.run("pip", "install", "--offline", "--no-deps", "--python", venv, "-r", path, step=step)
+        self._uv.run(
+            "pip", "install", "--offline", "--no-deps", *options, "--python", venv, "-r", path, step=step
+        )
         path.unlink()
 
     def install_editable(self, checkout: Path, venv: Path, step: Step) -> None:

@@ -3,7 +3,7 @@
 import base64
 import collections
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +15,8 @@ from rocm_jax_install.python.site import Distribution
 _SHA256 = "sha256="
 # Bytecode is rewritten freely, and `rocm-sdk init` deletes its archive once it has unpacked it.
 _NOT_KEPT = (".pyc", "rocm_sdk_devel/_devel.tar", "rocm_sdk_devel/_devel.tar.xz")
-# Hashing frees the interpreter's lock, which pays only for files that are not tiny.
-_WORTH_A_THREAD = 1 << 18
+# Small files go to the threads in batches. There are more threads than cores, as many wait for the disk.
+_SMALL, _BATCH, _THREADS_PER_CORE, _MOST_THREADS = 1 << 18, 500, 4, 16
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,16 @@ Claims = dict[str, list[Claim]]
 
 
 def claims_of(distributions: Collection[Distribution]) -> Claims:
+    return claims_in((each.name, each.rows()) for each in distributions)
+
+
+def claims_in(records: Iterable[tuple[str, Iterable[list[str]]]]) -> Claims:
     """Who lists each file. Files without a hash, such as the RECORDs themselves, are left out."""
     claims: Claims = collections.defaultdict(list)
-    for distribution in distributions:
-        for row in distribution.rows():
+    for owner, rows in records:
+        for row in rows:
             if len(row) == 3 and row[1] and not row[0].endswith(_NOT_KEPT):
-                claims[row[0]].append(Claim(distribution.name, row[1].rstrip("="), row[2]))
+                claims[row[0]].append(Claim(owner, row[1].rstrip("="), row[2]))
     return claims
 
 
@@ -49,7 +53,7 @@ def overlaps(claims: Claims, ours: Collection[str]) -> dict[tuple[str, str], lis
     return shared
 
 
-def _has_digest(path: Path, claims: list[Claim]) -> bool:
+def _has_digest(path: str, claims: list[Claim]) -> bool:
     try:
         raw = bytes.fromhex(files.sha256_of(path))
     except OSError:
@@ -65,7 +69,7 @@ def damage(site: Path, claims: Claims, *, deep: bool) -> Iterator[tuple[str, str
     Where a release's own packages share a file, the contents that any of them lists are right.
     """
     small: list[str] = []
-    large: list[str] = []
+    large: dict[str, int] = {}
     for path, listed in claims.items():
         try:
             size = os.stat(f"{site}/{path}").st_size
@@ -74,18 +78,20 @@ def damage(site: Path, claims: Claims, *, deep: bool) -> Iterator[tuple[str, str
             continue
         if not any(claim.size in ("", str(size)) for claim in listed):
             yield listed[0].owner, path, "was modified"
+        elif deep and size > _SMALL:
+            large[path] = size
         elif deep:
-            (large if size > _WORTH_A_THREAD else small).append(path)
+            small.append(path)
 
-    def is_intact(path: str) -> bool:
-        return _has_digest(site / path, claims[path])
+    def modified(batch: list[str]) -> list[str]:
+        return [path for path in batch if not _has_digest(f"{site}/{path}", claims[path])]
 
-    pool = ThreadPoolExecutor(min(16, resources.processors()))
+    batches = [[path] for path in sorted(large, key=large.__getitem__, reverse=True)]
+    batches += [small[start : start + _BATCH] for start in range(0, len(small), _BATCH)]
+    pool = ThreadPoolExecutor(min(_MOST_THREADS, _THREADS_PER_CORE * resources.processors()))
     try:
-        in_background = pool.map(is_intact, large)
-        verdicts = [*map(is_intact, small), *in_background]
+        found = [path for paths in pool.map(modified, batches) for path in paths]
     finally:
         pool.shutdown(cancel_futures=True)
-    for path, intact in zip([*small, *large], verdicts, strict=True):
-        if not intact:
-            yield claims[path][0].owner, path, "was modified"
+    for path in found:
+        yield claims[path][0].owner, path, "was modified"
