@@ -1,8 +1,12 @@
-"""Serves one file cheaply. /TOTAL/EACH/NAME limits all connections, and each one, in MB/s."""
+"""Usage: file_server.py FILE [CERTIFICATE KEY]
+
+Serves one file cheaply. /TOTAL/EACH/NAME limits all connections, and each one, in MB/s.
+"""
 
 import http.server
 import os
 import re
+import ssl
 import sys
 import threading
 import time
@@ -36,7 +40,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.own = Pace()
 
     def handle(self):
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
     def log_message(self, *arguments):
@@ -58,9 +62,16 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 count = min(PIECE, end - offset)
                 self.link.wait(count, total)
                 self.own.wait(count, each)
-                self.connection.sendfile(file, offset, count)
+                if sys.argv[2:]:
+                    self.connection.sendall(os.pread(file.fileno(), count, offset))
+                else:
+                    self.connection.sendfile(file, offset, count)
 
 
 server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+if sys.argv[2:]:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(*sys.argv[2:])
+    server.socket = context.wrap_socket(server.socket, server_side=True)
 print(server.server_port, flush=True)
 server.serve_forever()

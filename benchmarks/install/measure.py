@@ -19,8 +19,8 @@ def spread(values, unit=""):
     return f"{statistics.median(values):.2f}{unit} ({min(values):.2f} to {max(values):.2f})"
 
 
-def report(work, first, second, target):
+def report(work, first, second, target=None):
     """`first` and `second` are (label, seconds of each round). The ratio is taken within each round."""
     ratios = [a / b for a, b in zip(first[1], second[1], strict=True)]
-    print(f"{work}: {spread(ratios, 'x')}, target {target}")
+    print(f"{work}: {spread(ratios, 'x')}" + (f", target {target}" if target else ""))
     print(f"    {first[0]} {spread(first[1], ' s')} / {second[0]} {spread(second[1], ' s')}", flush=True)

@@ -37,6 +37,19 @@ def ours(prefix, *arguments):
     return time.monotonic() - started - apart, apart
 
 
+def start_up(prefix, folder):
+    """Seconds to import MaxText's trainer where no bytecode can be written."""
+    script = '. "$0" && python -B -c "import maxtext.trainers.pre_train.train"'
+    return timed(["sh", "-c", script, prefix / "env.sh"], env=cli.environment({"HOME": folder}), cwd=folder)
+
+
+def compare_start_up(prefix, folder, times):
+    times["start"].append(start_up(prefix, folder))
+    for bytecode in list(prefix.glob("venv/lib/**/__pycache__")):
+        shutil.rmtree(bytecode)
+    times["bare start"].append(start_up(prefix, folder))
+
+
 def one_round(folder, times):
     first, cache = folder / "first", ["--cache", folder / "cache"]
     cold, verification = ours(first, "--cpu", *cache)
@@ -51,6 +64,10 @@ def one_round(folder, times):
     )
     times["pin"].append(ours(first, "--release", folder / "own.toml", "--no-verify")[0])
     times["second"].append(ours(folder / "second", "--cpu", "--no-verify", *cache)[0])
+    compare_start_up(folder / "second", folder, times)
+    linking = ["--cpu", "--no-verify", *cache, "--link-packages"]
+    ours(folder / "first linked", *linking)
+    times["linked"].append(ours(folder / "second linked", *linking)[0])
 
     write_floors(first, folder / "floors.txt")
     guide = [
@@ -82,3 +99,5 @@ def compare(world, folder, payloads, rounds):
     )
     report("One pin changed", guide, ("ours", times["pin"]), "10x or more")
     report("A second prefix from the cache", guide, ("ours", times["second"]), "10x or more")
+    report("The same with --link-packages", guide, ("ours", times["linked"]), "10x or more")
+    report("Starting on a read-only prefix", ("no bytecode", times["bare start"]), ("ours", times["start"]))

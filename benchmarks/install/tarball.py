@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import random
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from uv import find_uv_bin
 
 import cli
 from sites import Site, python312
-from standins import TARBALL, Server
+from standins import TARBALL, Server, make_certificates
 
 REAL_WHEELS = [
     "jax-rocm7-pjrt==0.10.0",
@@ -50,24 +51,27 @@ def real_payload(world, payloads):
 
 
 @contextlib.contextmanager
-def serving(path):
-    command = [sys.executable, Path(__file__).with_name("file_server.py"), path]
+def serving(path, *tls):
+    command = [sys.executable, Path(__file__).with_name("file_server.py"), path, *tls]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            yield f"http://127.0.0.1:{server.stdout.readline().strip()}"
+            yield f"http{'s' if tls else ''}://127.0.0.1:{server.stdout.readline().strip()}"
         finally:
             server.terminate()
 
 
-def ours(world, folder, url):
+def ours(world, folder, url, authority=None):
     """(seconds of the rocm stage, flushed to disk; the run's peak memory in MB)."""
     with Server(world) as server, Site(world, server, folder / "ours") as site:
         site.install("venv", "--no-verify", release=site.manifest(extra='remove = ["rocm.packages"]'))
         command = [*cli.PROGRAM, "rocm", "--no-verify", "--json", "--prefix", site.prefix]
-        env = cli.environment({**site.env, "THEROCK_TARBALL": url})
+        # The stand-ins' rule would catch an HTTPS URL.
+        command += [*site.mirrors, "--mirror", f"{url}={url}"]
+        env = cli.environment({**site.env, "THEROCK_TARBALL": url, "SSL_CERT_FILE": authority})
         os.sync()
-        child = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        child = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         output = child.stdout.read()
+        assert output, child.stderr.read().decode()
         peak = os.wait4(child.pid, 0)[2].ru_maxrss * 1024 / MB
     shutil.rmtree(folder / "ours")
     return json.loads(output)["seconds"]["rocm"], peak
@@ -81,19 +85,22 @@ def guide(folder, url, steps):
 
 
 def compare(world, folder, payloads, rounds):
-    wget = 'wget -q --no-proxy -O therock-dist.tar.gz "$0"'
+    payload, certificates = real_payload(world, payloads), make_certificates(folder / "tls")
+    authority = certificates.authority
+    wget = f'wget -q --no-proxy --ca-certificate={shlex.quote(str(authority))} -O therock-dist.tar.gz "$0"'
     whole = f"{wget}; tar -xzf therock-dist.tar.gz -C rocm"
-    with serving(real_payload(world, payloads)) as server:
-        for work, limits, label, steps, target in [
-            ("ROCm, fast link", "0/0", "the guide", whole, "2.5x or more"),
-            ("ROCm at 100 MB/s", "100/0", "the download alone", wget, "1.25x or less"),
-            ("ROCm at 20 MB/s for each connection", "0/20", "the guide", whole, "3x or more"),
+    with serving(payload) as plain, serving(payload, *certificates.tls) as secure:
+        for work, server, label, steps, target in [
+            ("ROCm, fast link", f"{plain}/0/0", "the guide", whole, "2.5x or more"),
+            ("ROCm, fast link, HTTPS", f"{secure}/0/0", "the guide", whole, "2.5x or more"),
+            ("ROCm at 100 MB/s", f"{plain}/100/0", "the download alone", wget, "1.25x or less"),
+            ("ROCm at 20 MB/s for each connection", f"{plain}/0/20", "the guide", whole, "3x or more"),
         ]:
-            url = f"{server}/{limits}/therock.tar.gz"
-            theirs, own = zip(
-                *((guide(folder, url, steps), ours(world, folder, url)[0]) for _ in range(rounds)),
-                strict=True,
-            )
+            url = f"{server}/therock.tar.gz"
+            runs = [
+                (guide(folder, url, steps), ours(world, folder, url, authority)[0]) for _ in range(rounds)
+            ]
+            theirs, own = zip(*runs, strict=True)
             pair = [(label, theirs), ("ours", own)]
             report(work, *(pair if steps == whole else pair[::-1]), target)
 
