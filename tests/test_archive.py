@@ -1,6 +1,7 @@
 """The unpacker, held against GNU tar, git and the standard library's reader."""
 
 import io
+import itertools
 import os
 import random
 import subprocess
@@ -88,6 +89,18 @@ def test_a_sparse_file_is_refused_and_not_unpacked_wrongly(tmp_path, dialect):
     subprocess.run(f"truncate -s 1M x && tar -S --format={dialect} -cf x.tar x", shell=True, cwd=tmp_path)
     with pytest.raises(archive.BadArchive, match=r"sparse|not a plain file"):
         archive.unpack(our_files.read_blocks(tmp_path / "x.tar"), tmp_path / "out", "test")
+
+
+def test_endless_headers_are_refused():
+    long_name = tarfile.TarInfo("n" * 200).tobuf(tarfile.GNU_FORMAT)[:1024]
+    with pytest.raises(tar.Refused, match="more than 16 headers"):
+        next(tar.Reader(itertools.repeat(long_name)).members())
+
+
+def test_small_files_past_the_background_flush_all_arrive(tmp_path):
+    files = {f"{number}": bytes([number]) * 500_000 for number in range(150)}
+    archive.unpack([make_tarball(files)], tmp_path / "out", "test", write_behind=True)
+    assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == files
 
 
 DIALECTS = st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])

@@ -8,14 +8,11 @@ import json
 import os
 import shutil
 import stat
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 TEMPORARY = ".tmp-"
-_FLUSH_EVERY = 0.2
-_WRITE_BEHIND = 8 << 20
 _HASHED_AT_ONCE = 256 << 10
 
 
@@ -133,40 +130,6 @@ def flush_file_system(path: Path) -> None:
             raise OSError(number, os.strerror(number), str(path))
     finally:
         os.close(descriptor)
-
-
-@contextlib.contextmanager
-def flushing(path: Path) -> Iterator[None]:
-    """Keep the disk busy with what the block writes, so that a flush after it has little to wait for."""
-    finished = threading.Event()
-    errors: list[OSError] = []
-
-    def keep_flushing() -> None:
-        try:
-            while not finished.wait(_FLUSH_EVERY):
-                flush_file_system(nearest_existing(path))
-        except OSError as error:
-            # The kernel reports a lost write once, so the later flush would not.
-            errors.append(error)
-
-    flusher = threading.Thread(target=keep_flushing, daemon=True)
-    flusher.start()
-    try:
-        yield
-    finally:
-        finished.set()
-    flusher.join()
-    if errors:
-        raise errors[0]
-
-
-def write_behind(descriptor: int, before: int, now: int) -> None:
-    """For a file that has just grown: now and then, send it to disk and free the memory of what has arrived.
-
-    Otherwise tens of GB push other people's files out of memory, and then all wait for one flush.
-    """
-    if before // _WRITE_BEHIND != now // _WRITE_BEHIND:
-        os.posix_fadvise(descriptor, 0, now, os.POSIX_FADV_DONTNEED)
 
 
 def read_blocks(path: Path, size: int = 1 << 20) -> Iterator[bytes]:

@@ -21,6 +21,7 @@ from rocm_jax_install.errors import Failure
 from rocm_jax_install.fetching.tar import LARGEST_TREE as LARGEST_TREE
 from rocm_jax_install.fetching.tar import MOST_MEMBERS as MOST_MEMBERS
 from rocm_jax_install.fetching.tar import Member, Reader, Refused
+from rocm_jax_install.fetching.writeback import Writeback
 from rocm_jax_install.text import MIB
 
 _MOST_LINK_TEXT = 32 * MIB
@@ -106,8 +107,8 @@ def _read_ahead(chunks: Iterator[bytes]) -> Generator[bytes]:
 
 
 class _Tree:
-    def __init__(self, root: Path, name: str, write_behind: bool) -> None:
-        self._root, self._name, self._write_behind = os.path.realpath(root), name, write_behind
+    def __init__(self, root: Path, name: str, writeback: Writeback | None) -> None:
+        self._root, self._name, self._writeback = os.path.realpath(root), name, writeback
         self._links: dict[str, str] = {}
         self._link_text = 0
         self._last_folder = self._root + "/"
@@ -152,8 +153,8 @@ class _Tree:
                 before, size = size, size + len(view)
                 while view:
                     view = view[os.write(descriptor, view) :]
-                if self._write_behind:
-                    files.write_behind(descriptor, before, size)
+                if self._writeback:
+                    self._writeback.grew(descriptor, before, size)
             # make decides by these times whether a release tarball needs autoconf again.
             os.utime(descriptor, (member.modified, member.modified))
         except OSError as error:
@@ -216,12 +217,15 @@ def unpack(
     """
     files.remove(target)
     target.mkdir(parents=True)
-    tree = _Tree(target, name, write_behind)
+    writeback = Writeback(target) if write_behind else None
+    tree = _Tree(target, name, writeback)
     try:
         _visit(blocks, name, tree.add)
     except (NotADirectoryError, IsADirectoryError, FileExistsError) as error:
         raise BadArchive(name, f"two members claim {error.filename}") from None
     tree.make_links(links_may_lead_out)
+    if writeback:
+        writeback.wait()
 
 
 def digests(path: Path) -> dict[str, str]:

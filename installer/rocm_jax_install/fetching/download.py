@@ -110,8 +110,7 @@ class Downloader:
     def unpack(self, url: str, sha256: str | None, target: Path, step: Step) -> Fetched:
         """Download, hash and unpack in one pass."""
         consume = functools.partial(archive.unpack, target=target, name=public_url(url), write_behind=True)
-        with files.flushing(target.parent):
-            return self.fetch(url, sha256, step, consume=consume)
+        return self.fetch(url, sha256, step, consume=consume)
 
     def _from_cache(self, sha256: str, step: Step, consume: Consumer | None) -> Path | None:
         if consume is None:

@@ -12,6 +12,7 @@ from rocm_jax_install.text import MIB, format_size
 MOST_MEMBERS = 250_000
 LARGEST_TREE = 500 * 10**9
 _LARGEST_HEADER = MIB
+_MOST_HEADERS = 16
 _BLOCK = 512
 _END = bytes(_BLOCK)
 # Name, mode, size, time, checksum, type, link target, magic, and the start of a long name.
@@ -126,7 +127,9 @@ class Reader:
 
     def _next(self, for_all: dict[bytes, bytes]) -> Member | None:
         extra = dict(for_all)
-        while (header := b"".join(self._views(_BLOCK))) != _END:
+        for _ in range(_MOST_HEADERS):
+            if (header := b"".join(self._views(_BLOCK))) == _END:
+                return None
             name, mode, size, time, checksum, code, link, magic, start = _HEADER.unpack(header)
             # The checksum counts its own field as spaces.
             if b"%o" % (sum(header) - sum(checksum) + 8 * 32) != checksum.strip(b" \0").lstrip(b"0"):
@@ -154,13 +157,12 @@ class Reader:
                 float(extra.get(b"mtime") or _number(time)),
                 _text(extra.get(b"linkpath", link)),
             )
-        return None
+        raise ValueError(f"a member has more than {_MOST_HEADERS} headers")
 
     def _extension(self, size: int) -> bytes:
         """The content of a header that describes the next one."""
         if size > _LARGEST_HEADER:
             raise Refused(f"a header is larger than the limit of {_LARGEST_HEADER // MIB} MiB")
-        self._claim(_BLOCK)
         self._claim(size)
         return b"".join(self._views(size + -size % _BLOCK))[:size]
 

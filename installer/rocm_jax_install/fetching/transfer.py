@@ -13,6 +13,7 @@ import urllib3
 from rocm_jax_install import files, process
 from rocm_jax_install.console import Step
 from rocm_jax_install.errors import Failure
+from rocm_jax_install.fetching import writeback
 from rocm_jax_install.fetching.network import ATTEMPTS, Network, refuse_web_page
 from rocm_jax_install.redact import public_url
 from rocm_jax_install.text import MIB, format_size
@@ -82,7 +83,7 @@ class Transfer:
                     refuse_web_page(self._url, "", block[:200])
                 position += len(block)
                 if read_once:
-                    files.write_behind(self._file, position - len(block), position)
+                    writeback.send_on(self._file, position - len(block), position)
                 yield block
         finally:
             with self._changed:
