@@ -1,7 +1,7 @@
 """The files of a venv, against the RECORD of each distribution."""
 
-import base64
 import collections
+import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +10,13 @@ from pathlib import Path
 
 from rocm_jax_install import files
 from rocm_jax_install.host import resources
-from rocm_jax_install.python.site import Distribution
+from rocm_jax_install.python.site import Distribution, record_digest
 
 _SHA256 = "sha256="
 # Bytecode is rewritten freely, and `rocm-sdk init` deletes its archive once it has unpacked it.
 _NOT_KEPT = (".pyc", "rocm_sdk_devel/_devel.tar", "rocm_sdk_devel/_devel.tar.xz")
-# Small files go to the threads in batches. There are more threads than cores, as many wait for the disk.
-_SMALL, _BATCH, _THREADS_PER_CORE, _MOST_THREADS = 1 << 18, 500, 4, 16
+_SMALL, _BATCH = 1 << 18, 500
+_SMALL_THREADS, _MOST_THREADS = 4, 16
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,11 @@ def overlaps(claims: Claims, ours: Collection[str]) -> dict[tuple[str, str], lis
 
 def _has_digest(path: str, claims: list[Claim]) -> bool:
     try:
-        raw = bytes.fromhex(files.sha256_of(path))
+        sha256 = files.sha256_of(path)
     except OSError:
         return False
     # Some build tools write the digest in hex, against the wheel specification.
-    spellings = (_SHA256 + base64.urlsafe_b64encode(raw).decode().rstrip("="), _SHA256 + raw.hex())
+    spellings = (record_digest(sha256), _SHA256 + sha256)
     return any(claim.digest in spellings or not claim.digest.startswith(_SHA256) for claim in claims)
 
 
@@ -86,12 +86,17 @@ def damage(site: Path, claims: Claims, *, deep: bool) -> Iterator[tuple[str, str
     def modified(batch: list[str]) -> list[str]:
         return [path for path in batch if not _has_digest(f"{site}/{path}", claims[path])]
 
-    batches = [[path] for path in sorted(large, key=large.__getitem__, reverse=True)]
-    batches += [small[start : start + _BATCH] for start in range(0, len(small), _BATCH)]
-    pool = ThreadPoolExecutor(min(_MOST_THREADS, _THREADS_PER_CORE * resources.processors()))
+    # Small files wait for the disk and the interpreter's lock, large ones for a core: so both go at once.
+    for_small = ThreadPoolExecutor(_SMALL_THREADS)
+    for_large = ThreadPoolExecutor(min(_MOST_THREADS, resources.processors()))
     try:
-        found = [path for paths in pool.map(modified, batches) for path in paths]
+        results = itertools.chain(
+            for_large.map(modified, ([path] for path in sorted(large, key=large.__getitem__, reverse=True))),
+            for_small.map(modified, (small[at : at + _BATCH] for at in range(0, len(small), _BATCH))),
+        )
+        found = [path for paths in results for path in paths]
     finally:
-        pool.shutdown(cancel_futures=True)
+        for_small.shutdown(cancel_futures=True)
+        for_large.shutdown(cancel_futures=True)
     for path in found:
         yield claims[path][0].owner, path, "was modified"

@@ -2,7 +2,6 @@
 
 import base64
 import csv
-import hashlib
 import io
 import json
 import os
@@ -74,14 +73,15 @@ def added_by_user(site: Path, record: Installed) -> list[Distribution]:
     return [each for each in distributions(site) if each.name not in ours]
 
 
+def record_digest(sha256: str) -> str:
+    """A digest as RECORD spells it."""
+    return "sha256=" + base64.urlsafe_b64encode(bytes.fromhex(sha256)).rstrip(b"=").decode()
+
+
 def _row(site: Path, relative: str) -> list[str]:
     if (site / relative).is_symlink():
         return [relative, "", ""]
-    digest = hashlib.sha256()
-    for block in files.read_blocks(site / relative):
-        digest.update(block)
-    encoded = base64.urlsafe_b64encode(digest.digest()).rstrip(b"=").decode()
-    return [relative, f"sha256={encoded}", str((site / relative).stat().st_size)]
+    return [relative, record_digest(files.sha256_of(site / relative)), str((site / relative).stat().st_size)]
 
 
 def note_changes(site: Path, changed: list[Path]) -> None:
