@@ -1,6 +1,10 @@
-"""Reads text files as people save them: with or without a BOM, in UTF-8 or UTF-16, any line ending."""
+"""Reads text files as people save them: with or without a BOM, in UTF-8 or UTF-16, any line ending.
+
+Also words sizes, times, tables and cells for them.
+"""
 
 import codecs
+import re
 from pathlib import Path
 
 from rocm_jax_install.errors import BadInput
@@ -36,6 +40,13 @@ def read_text(path: Path, limit: int = MIB) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}, line {line}: this is not UTF-8 text", hint="Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def spreadsheet_cell(text: str, *, never_a_number: bool = False) -> str:
+    """Text that a spreadsheet will not run as a formula, nor, if asked, turn from 2.10 into 2.1."""
+    text = re.sub(r"[\x00-\x1f]", " ", text)
+    is_number = never_a_number and re.fullmatch(r"\d*\.?\d+(e\d+)?", text, re.IGNORECASE)
+    return f"'{text}" if is_number or text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def format_size(size: float) -> str:

@@ -12,10 +12,7 @@ from rocm_jax_install.audit.inventory import Item, State, take_stock
 from rocm_jax_install.console import plain
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.prefix import Generation
-from rocm_jax_install.text import format_table
-
-# A spreadsheet runs these as formulas, or makes numbers of them: 2.10 becomes 2.1.
-_NOT_TEXT = re.compile(r"\s*[=+@-].*|\d*\.?\d+(e\d+)?", re.IGNORECASE)
+from rocm_jax_install.text import format_table, spreadsheet_cell
 
 
 @dataclass(frozen=True)
@@ -60,9 +57,8 @@ def as_data(result: Result) -> dict[str, Any]:
 
 def _csv(rows: list[list[str | None]]) -> str:
     text = io.StringIO()
-    cells = ((re.sub(r"[\x00-\x1f]", " ", cell or "") for cell in row) for row in rows)
     csv.writer(text, lineterminator="\n").writerows(
-        [f"'{cell}" if _NOT_TEXT.fullmatch(cell) else cell for cell in row] for row in cells
+        [spreadsheet_cell(cell or "", never_a_number=True) for cell in row] for row in rows
     )
     return text.getvalue().removesuffix("\n")
 

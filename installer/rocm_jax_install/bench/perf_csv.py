@@ -13,7 +13,7 @@ from pathlib import Path
 from rocm_jax_install.bench import metrics, sweeps
 from rocm_jax_install.bench.result import Result, Run
 from rocm_jax_install.errors import BadInput
-from rocm_jax_install.text import detect_encoding
+from rocm_jax_install.text import detect_encoding, spreadsheet_cell
 
 _HEADER = (
     "model,n_gpus,nnodes,gpus_per_node,training_precision,pipeline,args,tags,docker_file,base_docker,"
@@ -121,7 +121,5 @@ def _rows(result: Result, run: Run) -> list[Row]:
 
 def _cell(value: str | float | None) -> str:
     if isinstance(value, str):
-        value = re.sub(r"[\x00-\x1f]", " ", value)
-        # A spreadsheet would run it as a formula.
-        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+        return spreadsheet_cell(value)
     return "" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
