@@ -147,8 +147,7 @@ def _cause(outcome: launcher.Outcome) -> str:
 
 
 def _failed_log(outcome: launcher.Outcome, folder: Path) -> str | None:
-    hint = (outcome.failure and outcome.failure.hint) or ""
-    return next((str(log.relative_to(folder)) for log in outcome.logs if str(log) in hint), None)
+    return str(outcome.failed_log.relative_to(folder)) if outcome.failed_log else None
 
 
 def _unfinished(launch: Launch, outcome: launcher.Outcome, watch: _Watch) -> str | None:

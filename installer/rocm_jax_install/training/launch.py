@@ -44,6 +44,8 @@ class Outcome:
     first_step: Step | None
     last_step: Step | None
     seconds: float
+    # That of the rank that failed first.
+    failed_log: Path | None = None
 
 
 def _prepare(
@@ -214,4 +216,5 @@ def train(
         watch.first,
         watch.last,
         time.monotonic() - started,
+        logs[failed.node.rank] if failed else None,
     )
