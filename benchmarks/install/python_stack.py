@@ -3,6 +3,7 @@
 import collections
 import os
 import shutil
+import statistics
 import time
 from importlib.metadata import Distribution
 from pathlib import Path
@@ -55,9 +56,8 @@ def one_round(folder, times):
     cold, verification = ours(first, "--cpu", *cache)
     times["cold"].append(cold)
     times["verification"].append(verification)
-    times["again"].append(
-        timed([cli.ROOT / "rocm-jax-install", "all", "--prefix", first], env=cli.environment())
-    )
+    again = [cli.ROOT / "rocm-jax-install", "all", "--prefix", first]
+    times["again"].append(statistics.median(timed(again, env=cli.environment()) for _ in range(5)))
     (folder / "own.toml").write_text(
         'extends = "cpu"\nname = "cpu"\npackages.tabulate = "0.9.0"\n'
         'python.overrides.tabulate = "to have a pin change"'

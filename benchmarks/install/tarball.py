@@ -61,7 +61,7 @@ def serving(path, *tls):
 
 
 def ours(world, folder, url, authority=None):
-    """(seconds of the rocm stage, flushed to disk; the run's peak memory in MB)."""
+    """(seconds of the rocm stage, flushed to disk; the run's peak memory in MB; its CPU seconds)."""
     with Server(world) as server, Site(world, server, folder / "ours") as site:
         site.install("venv", "--no-verify", release=site.manifest(extra='remove = ["rocm.packages"]'))
         command = [*cli.PROGRAM, "rocm", "--no-verify", "--json", "--prefix", site.prefix]
@@ -72,9 +72,9 @@ def ours(world, folder, url, authority=None):
         child = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         output = child.stdout.read()
         assert output, child.stderr.read().decode()
-        peak = os.wait4(child.pid, 0)[2].ru_maxrss * 1024 / MB
+        usage = os.wait4(child.pid, 0)[2]
     shutil.rmtree(folder / "ours")
-    return json.loads(output)["seconds"]["rocm"], peak
+    return json.loads(output)["seconds"]["rocm"], usage.ru_maxrss * 1024 / MB, usage.ru_utime + usage.ru_stime
 
 
 def guide(folder, url, steps):
@@ -129,10 +129,12 @@ def scale(world, folder, payloads, rounds):
                 [ours(world, folder, f"{url}/0/0/therock.tar.gz") for url in (first, second)]
                 for _ in range(rounds)
             ]
-        (small, small_peak), (large, large_peak) = (
+        (small, small_peak, small_cpu), (large, large_peak, large_cpu) = (
             zip(*each, strict=True) for each in zip(*runs, strict=True)
         )
         report(work, ("large", large), ("small", small), "11x or less")
+        # A disk that slows down after a burst shows in the first ratio only.
+        report("    in CPU time", ("    large", large_cpu), ("small", small_cpu))
         print(
             f"    peak memory: large {spread(large_peak, ' MB')}, small {spread(small_peak, ' MB')}",
             flush=True,
