@@ -130,6 +130,7 @@ class Choices(Stored):
     optional_stages: list[StageName] = []
     tensorflow: StageName | None = None
     te_from_source: bool = False
+    link_packages: bool = False
     variables: dict[str, str] = {}
 
 

@@ -30,7 +30,7 @@ class Venv(Stage):
             "Python": f"{python.minor} at {python.path or '(to be downloaded)'}",
             "prefix": str(self.target.prefix.path),
             "resolution rules": files.key_of(rules),
-            **({"linked packages": "on"} if self.target.link_packages else {}),
+            **({"linked packages": "on"} if self.target.choices.link_packages else {}),
             **super().settings(),
         }
 

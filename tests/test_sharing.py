@@ -47,8 +47,25 @@ def test_packages_are_linked_between_prefixes_only_on_request(site):
     assert shares(linked)
     linked.install("venv", "--no-link-packages")
     assert not shares(linked)
+    linked.run("rollback")
+    assert shares(linked) and "Nothing to do" in linked.install("jaxreqs").stderr
+
+    site.run("bundle", "-o", site.folder / "stack.tar")
+    node = site.beside("node")
+    assert "warning" not in node.run("all", "--bundle", site.folder / "stack.tar").stderr
+    assert not node.record["choices"]["link_packages"]
     shutil.rmtree(site.folder / "shared")
     site.assert_works()
+
+
+@pytest.mark.parametrize("release", ["v26.6", "v26.10"])
+def test_fix_ups_and_the_rocm_sdk_leave_linked_files_alone(site, release):
+    options = ["all", "--cache", site.folder / "shared", "--link-packages"]
+    site.install(*options, release=release)
+    second = site.beside("second")
+    assert "Shared files" not in second.install(*options, release=release).stderr
+    assert fingerprint(second) == fingerprint(site)
+    site.run("audit", "--deep")
 
 
 @pytest.mark.parametrize("harm", ["edit", "loss", "emptied record"])

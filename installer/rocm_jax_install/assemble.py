@@ -98,7 +98,7 @@ class Assembler:
         ) as step:
             self._tools.uv.make_venv(self._generation.venv, self._target.python.path, step)
             wheels = self._work.wheelhouse.gather(resolved.packages, archives, step)
-            self._install(wheels, step, linked=self._target.link_packages and not self._forced)
+            self._install(wheels, step, linked=self._target.choices.link_packages and not self._forced)
             known = [
                 replace(each, sha256=self._work.packages[each.name].sha256) for each in resolved.packages
             ]

@@ -157,11 +157,12 @@ class Bundle:
             )
         baseline = _as_baseline(record)
         here = active.choices if active else None
-        python = {
+        local = {
             "python": here.python if here else "",
             "python_libraries": here.python_libraries if here else [],
+            "link_packages": bool(here and here.link_packages),
         }
-        baseline = baseline.model_copy(update={"choices": baseline.choices.model_copy(update=python)})
+        baseline = baseline.model_copy(update={"choices": baseline.choices.model_copy(update=local)})
         ignored = {*choose.SOURCE_VARIABLES, "MAXTEXT_DIR", "PYTORCH_ROCM_ARCH"}
         user = {name: value for name, value in user.items() if name not in ignored}
         host = self.manifest.release.host.model_copy(update={"python": header.python})

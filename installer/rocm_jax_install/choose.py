@@ -207,6 +207,7 @@ def choose(
     arch = _arch(request, release, baseline, user)
     python = _python(request, release.host.python, baseline, user)
     from_source = True if TE_SOURCE in request.words else request.te_from_source
+    was_linked = bool(baseline and baseline.choices.link_packages)
     choices = Choices(
         release=reference,
         python=str(python.path or ""),
@@ -218,12 +219,11 @@ def choose(
         te_from_source=bool(baseline and baseline.choices.te_from_source)
         if from_source is None
         else from_source,
+        link_packages=was_linked if request.link_packages is None else request.link_packages,
         variables={name: public_url(value) for name, value in variables.items()},
     )
-    state = prefix.state()
-    commits = {} if request.update else {**state.commits, **(baseline.commits if baseline else {})}
-    linked = state.link_packages if request.link_packages is None else request.link_packages
-    target = Target(prefix, manifest, python, arch, stages, choices, commits, link_packages=linked)
+    commits = {} if request.update else {**prefix.state().commits, **(baseline.commits if baseline else {})}
+    target = Target(prefix, manifest, python, arch, stages, choices, commits)
     if "te" not in stages:
         return target
     return te.choose_route(target, baseline, reconsider=request.update or from_source is False)

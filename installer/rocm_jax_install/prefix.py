@@ -107,7 +107,6 @@ class State(Versioned):
 
     mirrors: dict[str, str] = {}
     cache: str | None = None
-    link_packages: bool = False
     commits: dict[str, str] = {}
     digests: dict[str, str] = {}
 

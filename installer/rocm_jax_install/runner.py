@@ -103,8 +103,7 @@ def toolbox(
 
 def _to_remember(request: Request) -> dict[str, object]:
     rules = {"mirrors": mirrors.without_credentials(request.mirrors)} if request.mirrors else {}
-    given = {"cache": request.cache and str(request.cache), "link_packages": request.link_packages}
-    return {**rules, **{name: value for name, value in given.items() if value is not None}}
+    return {**rules, **({"cache": str(request.cache)} if request.cache else {})}
 
 
 def remember(request: Request) -> Memory:

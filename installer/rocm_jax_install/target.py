@@ -32,7 +32,6 @@ class Target:
     te_undecided: bool = False
     # From a bundle: the exact version of every package.
     versions: Mapping[str, str] | None = None
-    link_packages: bool = False
 
     @property
     def release(self) -> Release:
