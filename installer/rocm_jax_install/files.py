@@ -72,6 +72,14 @@ def link_or_copy(source: Path | str, destination: Path | str) -> None:
         shutil.copy2(source, destination, follow_symlinks=False)
 
 
+def claim_folder(folder: Path) -> bool:
+    """Make a folder that only we can enter. False if the name is taken by anything but a folder of ours."""
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+    found = folder.lstat()
+    return found.st_uid == os.getuid() and stat.S_ISDIR(found.st_mode)
+
+
 def can_link(source: Path, destination: Path) -> bool:
     """Whether hard links can lead from one folder to the other. Two mounts of one file system refuse them."""
     original, link = temporary_name(source / "trial"), temporary_name(destination / "trial")

@@ -2,7 +2,6 @@
 
 import os
 import re
-import stat
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -109,7 +108,5 @@ def make_private(folder: Path) -> None:
     if not files.can_write(folder.parent):
         raise UnfitHost(f"Cannot write to {folder.parent}", hint="Set SRC_DIR to a local folder of yours.")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    folder.mkdir(mode=0o700, exist_ok=True)
-    found = folder.lstat()
-    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+    if not files.claim_folder(folder):
         raise UnfitHost(f"The scratch folder {folder} is not ours", hint="Set SRC_DIR to a folder of yours.")

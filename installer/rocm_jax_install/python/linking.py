@@ -1,10 +1,8 @@
 """--link-packages: one unpacked copy of each wheel serves all of a user's prefixes, through hard links."""
 
-import contextlib
 import csv
 import os
 import re
-import stat
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -23,10 +21,7 @@ def _obstacle(cache: Cache, folder: Path, prefix: Path) -> str | None:
     if not cache.shares:
         return "it needs a --cache that you can write"
     cache.folder()
-    with contextlib.suppress(FileExistsError):
-        folder.mkdir(mode=0o700)
-    found = folder.lstat()
-    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+    if not files.claim_folder(folder):
         return f"{folder} is not yours"
     if not files.has_flock(folder):
         return f"{cache.writable} has no file locks"
