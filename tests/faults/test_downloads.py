@@ -72,7 +72,8 @@ def test_04_a_broken_connection_resumes_in_the_same_run(trial, server, kind):
     trial.finish("rocm", env=IMPATIENT)
     first, second, third = starts(server)[:3]
     assert first == 0
-    assert all(1_000_000 - IN_FLIGHT < gain <= 1_000_000 for gain in (second, third - second))
+    lost = IN_FLIGHT - 1 if kind == "stall" else 0
+    assert all(1_000_000 - lost <= gain <= 1_000_000 for gain in (second, third - second))
 
 
 def test_05_retries_are_bounded_and_honour_retry_after(trial, server):
