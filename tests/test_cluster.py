@@ -3,10 +3,13 @@
 import json
 import os
 import signal
+import sys
 
 import pytest
 
+import cli
 from clusters import Lab, launcher_of
+from compat.samples import SAMPLES
 from sites import Site, wait_for
 from standins import Server
 
@@ -162,6 +165,19 @@ def test_batch_script_runs_inside_its_allocation(lab):
     (lab.folder / "job.sh").write_text(script.stdout)
     job = lab.shell("sbatch --parsable --wait job.sh").strip()
     assert by_node((lab.folder / "batch.out").read_text()) == {"node1": [job, *ODD], "node2": [job, *ODD]}
+
+
+def test_a_batch_script_of_format_1_still_runs(lab, cpu_prefix):
+    script = (SAMPLES / "job.sh.in").read_text()
+    for name, path in {
+        "@PYTHON@": sys.executable,
+        "@INSTALLER@": cli.PROGRAM[-1],
+        "@PREFIX@": cpu_prefix,
+    }.items():
+        script = script.replace(name, str(path))
+    (lab.folder / "old.sh").write_text(script)
+    lab.shell("sbatch --wait --output=old.out old.sh")
+    assert by_node((lab.folder / "old.out").read_text()) == {"node1": 0, "node2": 1}
 
 
 @both
