@@ -134,11 +134,19 @@ class Choices(Stored):
     variables: dict[str, str] = {}
 
 
+class Route(Stored):
+    """Which of several ways a stage takes. Decisions rest on the code; the reason is for people."""
+
+    code: str
+    reason: str = ""
+
+
 class StageState(Stored):
     """Everything that the stage's result depends on, and its store entry if it has one."""
 
     settings: dict[str, str]
     entry: str | None = None
+    route: Route | None = None
 
 
 class Installed(Versioned):

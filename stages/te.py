@@ -15,7 +15,7 @@ from rocm_jax_install.errors import Failure
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests import schema
 from rocm_jax_install.manifests.loader import canonical
-from rocm_jax_install.manifests.record import Activation, Component, Installed
+from rocm_jax_install.manifests.record import Activation, Component, Installed, Route, StageState
 from rocm_jax_install.manifests.schema import PinTable, Source
 from rocm_jax_install.prefix import Generation
 from rocm_jax_install.stages import fixups
@@ -28,7 +28,22 @@ if TYPE_CHECKING:
     from rocm_jax_install.work import Work
 
 
-_FORCED = "you asked for it with --force-source"
+PREBUILT, REQUESTED, HOST, UNLISTED = "prebuilt", "source-requested", "source-host", "source-unlisted"
+# Records without a route have only its reason, under this key and in exactly these words.
+_REASON = "from source because"
+_OLD_WORDS = {"you asked for it with --force-source": REQUESTED, "the prebuilt one ": HOST}
+
+
+def recorded_route(state: StageState) -> Route:
+    if state.route or not (reason := state.settings.get(_REASON)):
+        return state.route or Route(code=PREBUILT)
+    codes = (code for words, code in _OLD_WORDS.items() if reason.startswith(words))
+    return Route(code=next(codes, UNLISTED), reason=reason)
+
+
+def _taking(target: Target, route: Route, *, undecided: bool = False) -> Target:
+    routes = {**target.routes, "te": route}
+    return replace(target, routes=routes, te_source_reason=route.reason or None, te_undecided=undecided)
 
 
 def _misfit(target: Target, spec: schema.Te) -> str | None:
@@ -46,16 +61,17 @@ def choose_route(target: Target, baseline: Installed | None, *, reconsider: bool
     """A route that works is kept, so that neither a pruned nightly nor another node changes it."""
     spec = target.release.te
     assert spec is not None
-    if target.choices.te_from_source:
-        return replace(target, te_source_reason=_FORCED)
     state = baseline.stages.get("te") if baseline else None
     same_pin = state is not None and state.settings.get("release's version") == spec.version
-    earlier = state.settings.get("from source because") if state and same_pin else None
-    if earlier and earlier != _FORCED and not reconsider:
-        return replace(target, te_source_reason=earlier)
+    earlier = recorded_route(state) if state and same_pin else None
+    if target.choices.te_from_source:
+        requested = Route(code=REQUESTED, reason="you asked for it with --force-source")
+        return _taking(target, earlier if earlier and earlier.code == REQUESTED else requested)
+    if earlier and earlier.code in (HOST, UNLISTED) and not reconsider:
+        return _taking(target, earlier)
     if misfit := _misfit(target, spec):
-        return replace(target, te_source_reason=misfit)
-    return replace(target, te_undecided=not same_pin or earlier is not None)
+        return _taking(target, Route(code=HOST, reason=misfit))
+    return _taking(target, Route(code=PREBUILT), undecided=not earlier or earlier.code != PREBUILT)
 
 
 def confirm_route(target: Target, downloader: Downloader) -> Target:
@@ -66,7 +82,7 @@ def confirm_route(target: Target, downloader: Downloader) -> Target:
         for url, name, version in TransformerEngine(target).prebuilt_files():
             index.find(downloader, url, name, version, target.python)
     except index.NotListed as pruned:
-        return replace(target, te_source_reason=pruned.summary, te_undecided=False)
+        return _taking(target, Route(code=UNLISTED, reason=pruned.summary))
     except Failure as failure:
         failure.hint = f"{failure.hint or ''} `te --force-source` needs no index of AMD's.".strip()
         raise
@@ -116,7 +132,7 @@ class TransformerEngine(JaxExtension):
         return {"route": "source", **inputs, **backends, "commit": commit, "targets": self._build_targets()}
 
     def settings(self) -> dict[str, str]:
-        reason = {"from source because": self.target.te_source_reason or ""} if self.from_source else {}
+        reason = {_REASON: self.target.te_source_reason or ""} if self.from_source else {}
         fixup = fixups.setting(self.release, "te_core_name")
         return {"release's version": self.spec.version, **reason, **super().settings(), **fixup}
 

@@ -219,6 +219,7 @@ class Assembler:
                 stage.name: StageState(
                     settings={**(entry.inputs if (entry := entries[stage.name]) else {}), **stage.settings()},
                     entry=entry.path.name if entry else None,
+                    route=target.routes.get(stage.name),
                 )
                 for stage in self._stages
             },

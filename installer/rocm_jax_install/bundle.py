@@ -25,7 +25,7 @@ from rocm_jax_install.manifests import loader
 from rocm_jax_install.manifests.record import Installed, Stored, Versioned, read_stored
 from rocm_jax_install.prefix import Generation
 from rocm_jax_install.python import lock, site
-from rocm_jax_install.stages import STAGES
+from rocm_jax_install.stages import STAGES, te
 from rocm_jax_install.target import Target
 from rocm_jax_install.text import MIB, format_size
 from rocm_jax_install.toolbox import Toolbox
@@ -185,7 +185,7 @@ class Bundle:
         header, python, arch = self.header, target.python, self.header.record.arch
         if Version(python.glibc) < Version(header.glibc):
             yield f"it needs glibc {header.glibc}, and this host has {python.glibc}"
-        elif target.te_source_reason and "from source because" not in header.record.stages["te"].settings:
+        elif target.te_source_reason and te.recorded_route(header.record.stages["te"]).code == te.PREBUILT:
             yield f"its TransformerEngine cannot load here: {target.te_source_reason}"
         if python.minor != header.python or (python.path is None and not header.has_python):
             yield f"it needs a Python {header.python}, which it does not bring; name one with --python"

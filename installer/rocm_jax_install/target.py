@@ -1,13 +1,13 @@
 """The environment that a run aims for, with every choice made."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rocm_jax_install.fetching.git import is_commit, source_key
 from rocm_jax_install.host.interpreter import Interpreter
 from rocm_jax_install.manifests.loader import Manifest
-from rocm_jax_install.manifests.record import Choices
+from rocm_jax_install.manifests.record import Choices, Route
 from rocm_jax_install.manifests.schema import Release, Source
 from rocm_jax_install.prefix import Prefix
 from rocm_jax_install.redact import public_url
@@ -32,6 +32,7 @@ class Target:
     te_undecided: bool = False
     # From a bundle: the exact version of every package.
     versions: Mapping[str, str] | None = None
+    routes: Mapping[str, Route] = field(default_factory=dict)
 
     @property
     def release(self) -> Release:
