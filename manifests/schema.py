@@ -185,6 +185,7 @@ class MaxText(WithPackages):
 class Primus(Table):
     source: Source
     submodules: list[InnerPath] = []
+    folders: list[InnerPath] = Field(default=[], description="Check out only these; all if left out")
     requirements: InnerPath
 
 

@@ -9,8 +9,10 @@ class JaxRequirements(Stage):
     name = "jaxreqs"
     summary = "What Primus needs at launch, and the release's late pins"
     needs = ("venv", "primus")
+    optional_needs = ("primus",)
     part = "jaxreqs"
 
     def settings(self) -> dict[str, str]:
-        file = {"requirements": self.release.primus.requirements} if self.release.primus else {}
+        primus = self.release.primus
+        file = {"requirements": primus.requirements} if primus and "primus" in self.target.stages else {}
         return {**file, **super().settings()}

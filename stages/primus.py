@@ -34,7 +34,11 @@ class Primus(Stage):
         return [self.spec.source]
 
     def settings(self) -> dict[str, str]:
-        return {"commit": self.target.commit(self.spec.source), "submodules": " ".join(self.spec.submodules)}
+        settings = {
+            "commit": self.target.commit(self.spec.source),
+            "submodules": " ".join(self.spec.submodules),
+        }
+        return settings | ({"folders": " ".join(self.spec.folders)} if self.spec.folders else {})
 
     def host_needs(self, *, building: bool) -> Needs:
         return Needs(tools=("git", "bash"))
@@ -45,7 +49,7 @@ class Primus(Stage):
     def prepare(self, work: Work) -> Wanted | None:
         from rocm_jax_install.python.requirements import as_written
 
-        folder = work.checkout("Primus", self.spec.source, self.spec.submodules)
+        folder = work.checkout("Primus", self.spec.source, self.spec.submodules, self.spec.folders)
         files.link_relative(work.generation.path / "Primus", folder)
         if "jaxreqs" not in self.target.stages:
             return None
@@ -63,4 +67,4 @@ class Primus(Stage):
         }
 
     def export(self, work: Work, step: Step, entry: Entry | None) -> None:
-        work.pristine_checkout("Primus", self.spec.source, self.spec.submodules, step)
+        work.pristine_checkout("Primus", self.spec.source, self.spec.submodules, step, self.spec.folders)

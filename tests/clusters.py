@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 import subprocess
 from pathlib import Path
 
@@ -31,9 +32,14 @@ MpiDefault=none
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
-NodeName=node[1-2] CPUs=2 RealMemory=8000
-PartitionName=main Nodes=ALL Default=YES
+TaskProlog={scripts}/task_prolog.sh
+GresTypes=gpu
+NodeName=node[1-2] CPUs=8 RealMemory=8000 {gres}
+NodeName=node4 CPUs=8 RealMemory=8000
+PartitionName=main Nodes=node[1-2] Default=YES
+PartitionName=all Nodes=ALL
 """
+GRES_CONF = "NodeName=node[1-2] Name=gpu {kind} File={lab}/gpu[0-7] Flags=amd_gpu_env,nvidia_gpu_env\n"
 SSHD_CONFIG = """\
 HostKey {lab}/host_key
 AuthorizedKeysFile {lab}/user_key.pub
@@ -55,9 +61,12 @@ def _can_unshare(*options):
 
 
 class Lab(contextlib.ExitStack):
-    """Commands run on its login node. node3 sees neither the installer nor anything under `private`."""
+    """Commands run on its login node. node3 sees neither the installer nor anything under `private`.
 
-    def __init__(self, folder):
+    With `gpus`, node1 and node2 have eight MI300X each. `gres` is Slurm's name for them, if it knows them.
+    """
+
+    def __init__(self, folder, *, gpus=False, gres=None):
         super().__init__()
         if absent := [name for name in _PROGRAMS if not shutil.which(name, path=_SEARCH)]:
             pytest.skip(f"needs {', '.join(absent)}; see .ci/packages/cluster.txt")
@@ -67,10 +76,20 @@ class Lab(contextlib.ExitStack):
         for name in ("private", "home"):
             (folder / name).mkdir()
         for name, text in {"slurm.conf": SLURM_CONF, "sshd_config": SSHD_CONFIG, "ssh": SSH_CONFIG}.items():
-            (folder / name).write_text(text.format(lab=folder))
+            known = f"Gres={gres}:8" if gres else ""
+            (folder / name).write_text(text.format(lab=folder, scripts=SCRIPTS, gres=known))
+        if gpus:
+            (folder / "machine").symlink_to(with_gpus(folder)[-1])
+        if gres:
+            kind = f"Type={gres.partition(':')[2]}" if ":" in gres else ""
+            (folder / "gres.conf").write_text(GRES_CONF.format(lab=folder, kind=kind))
+            for index in range(8):
+                os.mknod(folder / f"gpu{index}", stat.S_IFCHR, os.makedev(226, 128 + index))
         for name in ("host_key", "user_key"):
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name], check=True)
-        (folder / "known_hosts").write_text("node1,node2,node3 " + (folder / "host_key.pub").read_text())
+        (folder / "known_hosts").write_text(
+            "node1,node2,node3,node4 " + (folder / "host_key.pub").read_text()
+        )
         self.env = {"SLURM_CONF": folder / "slurm.conf", "HOME": folder / "home"}
         self.engines = {"slurm": ["--nodes", "2"], "ssh": self.hosts("node[1-2]")}
 
@@ -113,6 +132,15 @@ class Lab(contextlib.ExitStack):
         command = [*self.wrapper, "sh", "-ec", script]
         env = cli.environment(self.env | {"PATH": _SEARCH})
         return subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    def take_grants(self):
+        """(job, node, GPUs, CPUs) for each task that Slurm has started since the last call."""
+        path = self.folder / "grants"
+        rows = [line.split(" ") for line in path.read_text().splitlines()]
+        path.unlink()
+        return sorted(
+            (job, node, len(gpus.split(",")) * bool(gpus), int(cpus)) for job, node, gpus, cpus in rows
+        )
 
     def leftovers(self):
         """Processes of the launcher, its agents and the tests' commands, on any node."""

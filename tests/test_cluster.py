@@ -64,7 +64,7 @@ def test_each_node_gets_its_place_and_the_arguments_unchanged(lab, engine, cpu_p
         assert each["NCCL_SOCKET_IFNAME"] == f"fabric{rank + 1}"
         assert (each["NCCL_DEBUG"], each["OWN"], each["HF_TOKEN"]) == ("INFO", "a b", "***")
         assert "10.77.0.1" in each["no_proxy"].split(",")
-        assert each.get("SLURM_CPUS_ON_NODE") == {"slurm": "2", "ssh": None}[engine]
+        assert each.get("SLURM_CPUS_ON_NODE") == {"slurm": "8", "ssh": None}[engine]
     assert not lab.leftovers()
 
 

@@ -75,7 +75,9 @@ def rocm(world, tmp_path_factory, cpu_prefix):
             (configs / name).parent.mkdir(parents=True, exist_ok=True)
             (configs / f"{name}-pretrain.yaml").write_text(
                 f"exp_name: {name}\nuser_name: ${{PRIMUS_USER:root}}\n"
-                "modules:\n  pre_trainer:\n    overrides: {steps: 4, ici_fsdp_parallelism: 8}\n"
+                "modules:\n  pre_trainer:\n    overrides:\n      steps: 4\n      ici_fsdp_parallelism: 8\n"
+                + "      quantization: fp8\n"
+                * name.endswith("-fp8")
             )
         yield site
 
@@ -112,7 +114,7 @@ def test_each_gpu_gets_its_own_config_and_fp8_format(train, gpu, config, quantiz
     done = train("llama2-7b", "--precision", "fp8", gpu=gpu)
     assert f"experiment: {config}\n" in done.log
     assert (done.options["quantization"], done.options["ici_fsdp_parallelism"]) == (quantization, 8)
-    assert done.variables["XLA_FLAGS"] == "--xla_gpu_autotune_level=4"
+    assert done.variables["XLA_FLAGS"] == "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0"
 
 
 def test_users_choices_survive_primus_and_no_token_is_kept(train, rocm, tmp_path):

@@ -28,6 +28,11 @@ def lock_installer() -> None:
     common = ("pyproject.toml", "--universal", "--python-version", "3.10")
     compile_lock(ROOT / "requirements.lock", *common)
     compile_lock(ROOT / "tests/requirements.lock", *common, "--group", "test", "-c", "requirements.lock")
+    # The floors that pyproject.toml declares, which the tests try.
+    (ROOT / "tests/lowest.lock").unlink(missing_ok=True)
+    compile_lock(
+        ROOT / "tests/lowest.lock", *common, "--resolution", "lowest-direct", "--only-binary", ":all:"
+    )
 
 
 def lock_cpu(scratch: Path) -> None:

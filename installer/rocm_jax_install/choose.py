@@ -181,7 +181,12 @@ def _stages(
         default = next((name for name in TENSORFLOW_VARIANTS if name in release.stages), "tf_cpu_fix")
         wanted = wanted - set(TENSORFLOW_VARIANTS) | {chosen or default}
     wanted = set(filter(release.offers, wanted))
-    while needed := {need for name in wanted for need in STAGES[name].needs if release.offers(need)} - wanted:
+
+    def needs(name: StageName) -> set[StageName]:
+        stage = STAGES[name]
+        return set(filter(release.offers, stage.needs)) - (set(stage.optional_needs) - set(release.stages))
+
+    while needed := {need for name in wanted for need in needs(name)} - wanted:
         wanted |= needed
     return [name for name in STAGE_NAMES if name in wanted], chosen
 

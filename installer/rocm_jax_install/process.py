@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rocm_jax_install.console import Step, plain
 from rocm_jax_install.errors import Cancelled, Failure, Interrupted
@@ -114,7 +115,7 @@ def run(
     except TimeoutError:
         timed_out = True
     finally:
-        _stop_group(child)
+        stop_group(child)
     finished = Finished(shlex.join(words), child.returncode, list(tail), timed_out)
     if check and (finished.returncode or timed_out):
         raise CommandFailed(finished)
@@ -160,7 +161,8 @@ def _lines(child: "subprocess.Popen[bytes]", deadline: float | None) -> Iterator
                 child.wait(0.1)
 
 
-def _stop_group(child: "subprocess.Popen[bytes]") -> None:
+def stop_group(child: "subprocess.Popen[Any]") -> None:
+    """End a child that leads a process group, and that group: by SIGTERM, then by SIGKILL."""
     try:
         if child.poll() is None:
             with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):

@@ -27,6 +27,8 @@ class Stage:
     summary: ClassVar[str]
     # The stages before it, as far as the release has them.
     needs: ClassVar[tuple[StageName, ...]] = ("venv",)
+    # Those of its needs that it brings along only in a release whose `all` has them.
+    optional_needs: ClassVar[tuple[StageName, ...]] = ()
     # The manifest table whose pins it installs.
     part: ClassVar[str] = ""
     # Whether `build` takes the whole machine, and its result is worth sharing.

@@ -65,24 +65,28 @@ class Work:
             with self.tools.cache.keeping(stage.name, entry.inputs, f"{stage.name}.tar", entry.facts) as path:
                 archive.pack(entry.tree, path)
 
-    def checkout(self, name: str, source: Source, submodules: Sequence[str] = ()) -> Path:
+    def checkout(
+        self, name: str, source: Source, submodules: Sequence[str] = (), only: Sequence[str] = ()
+    ) -> Path:
         """The user's checkout of a commit. It is made once, and after that it is theirs."""
-        folder = self.target.prefix.checkouts / f"{name}-{self.target.commit(source)}"
+        folder = self.target.prefix.checkouts / f"{name}-{self.target.commit(source)}{'-sparse' * bool(only)}"
         if not folder.exists():
             with self.tools.step(name.lower(), "checking out") as step:
-                pristine = self.pristine_checkout(name, source, submodules, step)
+                pristine = self.pristine_checkout(name, source, submodules, step, only)
                 folder.parent.mkdir(exist_ok=True)
                 with files.staged(folder) as temporary:
                     archive.unpack(files.read_blocks(pristine), temporary, name, links_may_lead_out=True)
         return folder
 
-    def pristine_checkout(self, name: str, source: Source, submodules: Sequence[str], step: Step) -> Path:
+    def pristine_checkout(
+        self, name: str, source: Source, submodules: Sequence[str], step: Step, only: Sequence[str] = ()
+    ) -> Path:
         """The checkout as a tar file in the cache, without anyone's edits."""
         commit = self.target.commit(source)
-        key = {"commit": commit, "submodules": list(submodules)}
+        key = {"commit": commit, "submodules": list(submodules), **({"only": list(only)} if only else {})}
         if not (found := self.tools.cache.find("checkout", key)):
             clone = files.temporary_name(self.tools.uv.folder / name)
-            self.tools.git.check_out(source.repository, commit, clone, step, submodules=submodules)
+            self.tools.git.check_out(source.repository, commit, clone, step, only=only, submodules=submodules)
             with self.tools.cache.keeping("checkout", key, f"{name}.tar") as path:
                 archive.pack(clone, path)
             files.remove(clone)

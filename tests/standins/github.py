@@ -127,7 +127,7 @@ class GitHub:
                 "RELEASE": release.name + "\n",
                 "examples": None,
                 **{
-                    f"examples/maxtext/configs/{gpu}/{config}": "modules: {}\n"
+                    f"examples/maxtext/configs/{gpu}/{config}": "modules: {pre_trainer: {}}\n"
                     for gpu in ("MI300X", "MI355X")
                 },
                 "third_party/maxtext": Submodule("ROCm/maxtext", self.commits["ROCm/maxtext"][release.name]),

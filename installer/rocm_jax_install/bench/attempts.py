@@ -1,14 +1,18 @@
 """Runs one training of a bench through `train`'s launcher, and remembers one that finished."""
 
+import contextlib
+import functools
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocm_jax_install import console, files
 from rocm_jax_install.bench.plan import Launch, Plan
 from rocm_jax_install.bench.rules import ErrorPatterns
 from rocm_jax_install.cluster import hosts
+from rocm_jax_install.cluster.launchers import launcher_for
+from rocm_jax_install.cluster.launchers.base import Launcher
 from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.errors import Failure
 from rocm_jax_install.host import gpu_models
@@ -63,6 +67,13 @@ class Trainer:
     generation: Generation
     user: Mapping[str, str]
     folder: Path
+    # Closing it gives the nodes back.
+    allocation: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    @functools.cached_property
+    def held(self) -> Launcher:
+        """The nodes, allocated at first use. A bench queues once, and measures one set of nodes."""
+        return self.allocation.enter_context(launcher_for(self.plan.nodes, self.user).allocate())
 
     def _fingerprint(self, launch: Launch) -> str:
         """Everything that makes it another measurement, without the secrets."""
@@ -106,7 +117,7 @@ class Trainer:
         self.forget(launch)
         watch = _Watch(ErrorPatterns(self.plan.suite.rules))
         try:
-            outcome = launcher.train(self.generation, training, self.plan.nodes, self.user, watch.take)
+            outcome = launcher.train(self.generation, training, self.held.nodes, self.held.env, watch.take)
         except Failure as failure:
             return Attempt(fingerprint=fingerprint, failure=in_one_line(failure))
         gpus = outcome.nodes[0].facts.gpus or []

@@ -52,13 +52,13 @@ def save_and_resume(
 
 def _elsewhere(trainer: Trainer, folder: Path) -> bool:
     """Whether the nodes keep this folder on a file system that we do not see."""
-    return trainer.plan.nodes.engine != "local" and not folder.exists()
+    return not trainer.plan.nodes.is_local and not folder.exists()
 
 
 def _on_nodes(trainer: Trainer, command: list[str]) -> list[str]:
     lines: list[str] = []
     try:
-        with connect(trainer.plan.nodes, trainer.user, None) as session:
+        with connect(trainer.held.nodes, trainer.held.env, None) as session:
             jobs = {node.rank: Job(command) for node in session.nodes}
             session.run(jobs, lambda _node, _stream, line: lines.append(line), together=False)
     except Failure as failure:
@@ -73,7 +73,7 @@ def _has_checkpoint(trainer: Trainer, folder: Path) -> bool:
 
 
 def _remove(trainer: Trainer, output: Path) -> None:
-    if trainer.plan.nodes.engine == "ssh":
+    if not trainer.plan.nodes.is_local:
         _on_nodes(trainer, ["rm", "-rf", "--", str(output)])
     files.remove(output)
 

@@ -1,6 +1,7 @@
 """CVS's life cycle: RDMA, tokenizer, smoke run, each sweep, checkpoints."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from rocm_jax_install import console
@@ -104,6 +105,7 @@ class Bench:
             )
             raise
         finally:
+            self._trainer.allocation.close()
             outputs.write(self._folder, self.result)
         return self.result
 
@@ -130,7 +132,8 @@ class Bench:
     def _prepare(self, name: str, prepare: Callable[[Plan, Generation, Mapping[str, str]], Check]) -> Run:
         self._announce(name)
         try:
-            check = prepare(self._plan, self._trainer.generation, self._trainer.user)
+            held = self._trainer.held
+            check = prepare(replace(self._plan, nodes=held.nodes), self._trainer.generation, held.env)
         except Failure as failure:
             check = Check(name="nodes", status="FAIL", detail=in_one_line(failure))
         return self._keep(self.result.stages, Run(name=name, checks=[check]))

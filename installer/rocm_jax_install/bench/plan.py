@@ -186,7 +186,7 @@ def _without_size(options: Options, on_cpu: bool) -> Options:
 
 def _nodes(suite: Suite, request: Request, notes: list[str]) -> Nodes:
     nodes = request.nodes
-    if suite.distributed and nodes.engine == "local" and not request.tiny:
+    if suite.distributed and nodes.is_local and not request.tiny:
         raise BadInput(
             f"{suite.config} is a distributed config, and no nodes were named",
             hint="Add --hosts CLUSTER_FILE, or --nodes N under Slurm.",

@@ -181,7 +181,7 @@ def _guard(agent: Agent, scratch: str, lifeline: int) -> None:
 
 
 def main() -> None:
-    rank = int(os.environ["SLURM_PROCID"] if sys.argv[1] == "slurm" else sys.argv[1])
+    rank = int(sys.argv[1] if sys.argv[1].isdecimal() else os.environ[sys.argv[1]])
     parent = next(filter(os.path.isdir, (os.environ.get("SRC_DIR", ""), tempfile.gettempdir())))
     scratch = tempfile.mkdtemp(prefix="rocm-jax-node-", dir=parent)
     agent = Agent(rank, float(sys.argv[2]), scratch)

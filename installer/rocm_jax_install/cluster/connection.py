@@ -14,7 +14,8 @@ from rocm_jax_install import console, process
 from rocm_jax_install.cluster import transport
 from rocm_jax_install.cluster.agent import MARK, Message
 from rocm_jax_install.cluster.hosts import Nodes
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.cluster.launchers import launcher_for
+from rocm_jax_install.cluster.launchers.base import node_timeout
 
 _PIECE = re.compile(rf"{MARK} (\d+) ([+.])(.*)")
 _TICK = 0.1
@@ -26,7 +27,7 @@ class Connection:
     """A node that fails or falls silent yields one last message, {"lost": reason}."""
 
     def __init__(self, nodes: Nodes, user: Mapping[str, str]) -> None:
-        self._nodes, self._user, self._patience = nodes, user, transport.patience(user)
+        self._launcher, self._timeout = launcher_for(nodes, user), node_timeout(user)
         self._selector = selectors.DefaultSelector()
         self._channels: list[transport.Channel] = []
         self._unfinished_lines: dict[int, bytes] = {}
@@ -35,18 +36,17 @@ class Connection:
         self._heard = dict.fromkeys(range(nodes.count), time.monotonic())
         self._polled = time.monotonic()
         self._closing = False
-        self._slurm_job: str | None = None
+        self._variables_of_a_rank: Mapping[str, str] = {}
         self.lost: dict[int, str] = {}
 
     def open(self, python: Path | None) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         # Three pipes and a log for each node.
-        if 0 <= soft < (needed := 4 * self._nodes.count + 256):
+        if 0 <= soft < (needed := 4 * self._launcher.nodes.count + 256):
             resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
         archive = transport.agent_archive()
-        for index, command in enumerate(transport.commands(self._nodes, self._user, python)):
-            ranks = range(self._nodes.count) if self._nodes.engine == "slurm" else [index]
-            channel = transport.Channel(command, self._user, ranks, archive)
+        for link in transport.links(self._launcher, python):
+            channel = transport.Channel(link.command, link.env, link.ranks, archive)
             self._channels.append(channel)
             for pipe in (channel.child.stdout, channel.child.stderr):
                 assert pipe
@@ -66,8 +66,8 @@ class Connection:
 
     def poll(self, seconds: float = _TICK) -> list[tuple[int, Message]]:
         now = time.monotonic()
-        # Nobody is silent while the job waits in Slurm's queue, or while we were not listening.
-        if now - self._polled > self._patience / 2 or (self._nodes.engine == "slurm" and not self._answered):
+        # Nobody is silent while the job waits in a scheduler's queue, or while we were not listening.
+        if now - self._polled > self._timeout / 2 or (self._launcher.scheduler and not self._answered):
             self._heard = dict.fromkeys(self._heard, now)
         self._polled = now
         messages: list[tuple[int, Message]] = []
@@ -84,15 +84,15 @@ class Connection:
                     reason = "; ".join(key.data.complaints) or "the connection closed"
                     messages += self._lose(key.data.ranks, reason)
         # A little longer than ssh takes to give up, as its own words are better.
-        silent = [rank for rank, heard in self._heard.items() if now - heard > self._patience + 1]
-        return messages + self._lose(silent, f"no answer for {self._patience} s")
+        silent = [rank for rank, heard in self._heard.items() if now - heard > self._timeout + 1]
+        return messages + self._lose(silent, f"no answer for {self._timeout} s")
 
     def _understand(self, line: str, channel: transport.Channel) -> list[tuple[int, Message]]:
         piece = _PIECE.search(line)
         if not piece:
             if re.search(r"\w", line) and _HARMLESS not in line:
                 channel.complaints = [*channel.complaints[-2:], line.strip()[:300]]
-                if self._nodes.engine == "slurm" and not self._closing:
+                if self._launcher.scheduler and not self._closing:
                     console.say(line)
             return []
         rank = int(piece[1])
@@ -110,8 +110,8 @@ class Connection:
             message = json.loads(text)
         except ValueError:
             return self._lose([rank], "its output broke off")
-        if "facts" in message and self._nodes.engine == "slurm":
-            self._slurm_job = transport.own_job(message["facts"]["environment"], self._user)
+        if "facts" in message:
+            self._variables_of_a_rank = message["facts"]["environment"]
         return self._lose([rank], message["fatal"]) if "fatal" in message else [(rank, message)]
 
     def _lose(self, ranks: Iterable[int], reason: str) -> list[tuple[int, Message]]:
@@ -135,10 +135,8 @@ class Connection:
                     break
                 self.poll(0.01)
         finally:
-            # While a node is out of reach, srun neither ends nor gives its allocation back.
-            if self._slurm_job and self._channels[0].child.poll() is None:
-                with contextlib.suppress(Failure):
-                    process.run(["scancel", self._slurm_job], env=self._user, timeout=5)
+            if any(channel.child.poll() is None for channel in self._channels):
+                self._launcher.cancel(self._variables_of_a_rank)
             for channel in self._channels:
                 channel.end()
                 for pipe in filter(None, (channel.child.stdout, channel.child.stderr)):

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -78,17 +78,23 @@ def _addresses() -> dict[str, str]:
     return addresses
 
 
+def _towards(peer: str) -> str:
+    """Our address on the route to a peer. Connecting a datagram socket sends nothing."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((peer, 9))
+        return str(probe.getsockname()[0])
+
+
+# How a node learns the address that it was reached by. Under any other launcher, its default route's serves.
+_REACHED_BY: dict[str, Callable[[Mapping[str, str]], str]] = {
+    "ssh": lambda env: env["SSH_CONNECTION"].split()[2],
+    "slurm": lambda env: _towards(env["SLURM_LAUNCH_NODE_IPADDR"]),
+}
+
+
 def _own_address(env: Mapping[str, str], named: str | None, engine: str) -> str | None:
     with contextlib.suppress(OSError, KeyError, IndexError):
-        if named:
-            return socket.gethostbyname(named)
-        if engine == "ssh":
-            return env["SSH_CONNECTION"].split()[2]
-        if engine == "slurm":
-            # Connecting a datagram socket only looks up the route.
-            with socket.socket(type=socket.SOCK_DGRAM) as probe:
-                probe.connect((env["SLURM_LAUNCH_NODE_IPADDR"], 9))
-                return str(probe.getsockname()[0])
+        return socket.gethostbyname(named) if named else _REACHED_BY[engine](env)
     return named
 
 

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 from rocm_jax_install.errors import BadInput
 from rocm_jax_install.text import read_text
@@ -31,7 +30,8 @@ class Host:
 class Nodes:
     """The default is this machine alone."""
 
-    engine: Literal["local", "slurm", "ssh"] = "local"
+    # A key of `launchers.LAUNCHERS`.
+    engine: str = "local"
     count: int = 1
     hosts: Sequence[Host] = ()
     gpus_per_node: int | None = None
@@ -41,6 +41,12 @@ class Nodes:
     variables: Mapping[str, str] = field(default_factory=dict)
     # From a cluster file. $NAME in a value stands for the node's own variable.
     file_variables: Mapping[str, str] = field(default_factory=dict)
+    # Whether to ask a scheduler for GPUs.
+    needs_gpus: bool = True
+
+    @property
+    def is_local(self) -> bool:
+        return self.engine == "local"
 
     def first(self, count: int) -> "Nodes":
         return replace(self, count=count, hosts=self.hosts[:count])

@@ -9,9 +9,9 @@ from rocm_jax_install import console
 from rocm_jax_install.cluster import facts, hosts, transport
 from rocm_jax_install.cluster.facts import Facts
 from rocm_jax_install.cluster.hosts import Nodes
+from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.cluster.variables import Setting, Settings
-from rocm_jax_install.errors import BadInput
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.prefix import Generation
 from rocm_jax_install.redact import MASK, is_secret_name
@@ -27,19 +27,18 @@ def own_command() -> list[str]:
 
 def imagined(choice: Nodes, user: Mapping[str, str], generation: Generation) -> list[Node]:
     """This machine as it is, or other nodes with <placeholders> for what only they know."""
-    if choice.engine == "local":
+    if choice.is_local:
         here = facts.gather(user, _SCRATCH, generation=str(generation.path))
         return [Node(0, here.hostname, here)]
-    names = [host.name for host in choice.hosts]
-    if choice.engine == "slurm":
-        names = hosts.expand(user.get("SLURM_JOB_NODELIST", ""), "SLURM_JOB_NODELIST")[: choice.count]
-        names += [f"<node{rank}>" for rank in range(len(names), choice.count)]
+    launcher = launcher_for(choice, user)
+    names = launcher.names(user)
+    names += [f"<node{rank}>" for rank in range(len(names), choice.count)]
     nodes = []
     for rank, name in enumerate(names):
         address = (choice.hosts[rank].address if choice.hosts else None) or "<address>"
         unknown = Facts(
             hostname=name,
-            environment=dict(user) if choice.engine == "slurm" else {},
+            environment=dict(user) if launcher.passes_variables else {},
             scratch=_SCRATCH,
             free_port="<port>",
             addresses={address: "<interface>"},
@@ -61,9 +60,8 @@ def describe(
     command: Sequence[str],
 ) -> str:
     lines = [f"Nodes: {hosts.fold(node.name for node in nodes)}"]
-    if launcher := transport.launchers(choice, user)[0]:
-        shown = [*launcher[:-1], "HOST"] if choice.engine == "ssh" else launcher
-        lines += ["", "Reached with:", f"  {shlex.join(shown)}"]
+    if launches := launcher_for(choice, user).preview():
+        lines += ["", "Reached with:", *(f"  {shlex.join(each)}" for each in launches)]
     lines += ["", "Command, after env.sh:", f"  {shlex.join(command)}", "", "Variables:"]
     activation = record.activation
     from_script = {name: Setting(value, "env.sh") for name, value in activation.variables().items()}
@@ -82,11 +80,6 @@ def describe(
 
 def batch_script(choice: Nodes, arguments: Sequence[str]) -> str:
     """A script that runs the installer with these arguments inside the allocation."""
-    if choice.engine != "slurm":
-        raise BadInput("--sbatch needs --nodes N, and does not go with --hosts")
-    options = transport.allocation_options(choice)
-    if any("\n" in option for option in choice.options):
-        raise BadInput("--slurm: a batch script cannot hold an option with a line break")
-    lines = ["#!/bin/sh", *(f"#SBATCH {shlex.quote(option)}" for option in options)]
+    lines = ["#!/bin/sh", *launcher_for(choice, os.environ).batch_directives()]
     lines += ["", f"cd {shlex.quote(os.getcwd())} || exit", f"exec {shlex.join(own_command())} \\"]
     return "\n".join([*lines, f"    {shlex.join(arguments)}"])

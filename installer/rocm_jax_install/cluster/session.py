@@ -15,6 +15,8 @@ from rocm_jax_install.cluster.agent import Message
 from rocm_jax_install.cluster.connection import Connection
 from rocm_jax_install.cluster.facts import Facts, fingerprint
 from rocm_jax_install.cluster.hosts import Nodes
+from rocm_jax_install.cluster.launchers import launcher_for
+from rocm_jax_install.cluster.launchers.base import Launcher
 from rocm_jax_install.errors import Failure, Interrupted
 from rocm_jax_install.host.gpus import Gpu
 from rocm_jax_install.prefix import Generation
@@ -227,7 +229,10 @@ def grouped(reasons: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _meet(connection: Connection, choice: Nodes, generation: Generation | None, need_all: bool) -> Session:
+def _meet(
+    connection: Connection, launcher: Launcher, generation: Generation | None, need_all: bool
+) -> Session:
+    choice = launcher.nodes
     wanted = fingerprint(generation.path) if generation else None
     arguments = {"engine": choice.engine, "generation": generation and str(generation.path), "wanted": wanted}
     for rank in range(choice.count):
@@ -251,13 +256,10 @@ def _meet(connection: Connection, choice: Nodes, generation: Generation | None, 
     if not (lost and need_all):
         stuck = f"it did not describe itself in {_MEETING_SECONDS} s; a file system or a GPU may be stuck"
         lost |= dict.fromkeys(set(range(choice.count)) - found.keys() - lost.keys(), stuck)
-    if choice.engine == "slurm" and not found:
-        raise Failure("Slurm did not start the job", details=sorted(set(lost.values())))
-    names = dict(enumerate(host.name for host in choice.hosts))
-    if choice.engine == "slurm":
-        listed = next(iter(found.values())).environment.get("SLURM_STEP_NODELIST", "")
-        names = dict(enumerate(hosts.expand(listed, "SLURM_STEP_NODELIST")))
-    if choice.engine != "ssh":
+    if launcher.scheduler and not found:
+        raise Failure(f"{launcher.scheduler} did not start the job", details=sorted(set(lost.values())))
+    names = dict(enumerate(launcher.names(next((each.environment for each in found.values()), {}))))
+    if not choice.hosts:
         names |= {rank: facts.hostname for rank, facts in found.items()}
     lacking = {rank: facts for rank, facts in found.items() if generation and not facts.generation}
     for rank, facts in lacking.items():
@@ -265,7 +267,7 @@ def _meet(connection: Connection, choice: Nodes, generation: Generation | None, 
         lost[rank] = f"{generation.path.parent.parent} holds {facts.instead or 'nothing'} there, not {wanted}"
     missing = {names.get(rank, f"rank-{rank}"): reason for rank, reason in sorted(lost.items())}
     if missing and need_all:
-        hint = "Check that `ssh HOST true` works without a question." if choice.engine == "ssh" else None
+        hint = launcher.hint
         if lacking:
             hint = (
                 "Share the prefix, or install it there: `bundle`, then `all --bundle FILE` with these nodes."
@@ -281,9 +283,10 @@ def connect(
     choice: Nodes, user: Mapping[str, str], generation: Generation | None, *, need_all: bool = True
 ) -> Iterator[Session]:
     """Reach every node, and check that it has this generation. No process of ours outlives the block."""
-    connection = Connection(choice, user)
-    try:
-        connection.open(generation.python if generation else None)
-        yield _meet(connection, choice, generation, need_all)
-    finally:
-        connection.close()
+    with launcher_for(choice, user).allocate() as launcher:
+        connection = Connection(launcher.nodes, launcher.env)
+        try:
+            connection.open(generation.python if generation else None)
+            yield _meet(connection, launcher, generation, need_all)
+        finally:
+            connection.close()

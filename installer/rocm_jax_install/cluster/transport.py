@@ -5,8 +5,6 @@ import io
 import json
 import os
 import queue
-import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,13 +14,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rocm_jax_install.cluster.agent import HEARTBEAT_SECONDS
-from rocm_jax_install.cluster.hosts import Nodes
-from rocm_jax_install.errors import BadInput, UnfitHost
+from rocm_jax_install.cluster.launchers.base import Launcher, Link, node_timeout
 
 PACKAGE = Path(__file__).parent.parent
-PATIENCE_VARIABLE = "ROCM_JAX_NODE_TIMEOUT"
 _AGENT_MODULES = (
-    *("__init__", "console", "errors", "files", "process", "redact", "text"),
+    *("__init__", "compat/__init__", "console", "errors", "files", "process", "redact", "text"),
     *("host/__init__", "host/gpu_models", "host/gpus", "cluster/__init__", "cluster/agent", "cluster/facts"),
 )
 # These two pass through the user's login shell, which may be csh or fish: no newline, ! or single quote.
@@ -37,67 +33,13 @@ _LOAD_AGENT = (
 )
 
 
-def patience(user: Mapping[str, str]) -> int:
-    """The seconds of silence after which either end gives the other up."""
-    text = user.get(PATIENCE_VARIABLE) or "30"
-    if not text.isdecimal() or int(text) < 3:
-        raise BadInput(f"{PATIENCE_VARIABLE} must be 3 seconds or more, not `{text}`")
-    return int(text)
-
-
-def in_allocation(user: Mapping[str, str]) -> bool:
-    return bool(user.get("SLURM_JOB_ID"))
-
-
-def own_job(on_node: Mapping[str, str], user: Mapping[str, str]) -> str | None:
-    """What is ours to cancel: the job that we asked for, or just our step of the user's."""
-    job, step = on_node.get("SLURM_JOB_ID"), on_node.get("SLURM_STEP_ID")
-    return (job and step and f"{job}.{step}") if in_allocation(user) else job
-
-
-def allocation_options(nodes: Nodes) -> list[str]:
-    """Whole nodes, unless the user's own options ask for CPUs or memory. Slurm's default is one CPU."""
-    sized = any(option.startswith(("-c", "--cpus", "--mem", "--oversubscribe")) for option in nodes.options)
-    gpus = [f"--gpus-per-node={nodes.gpus_per_node}"] if nodes.gpus_per_node else []
-    shape = [f"--nodes={nodes.count}", "--ntasks-per-node=1", *([] if sized else ["--exclusive", "--mem=0"])]
-    return ["--job-name=rocm-jax", *shape, *gpus, *nodes.options]
-
-
-def launchers(nodes: Nodes, user: Mapping[str, str]) -> list[list[str]]:
-    """What goes before the agent's command: one srun for all nodes, or one ssh for each."""
-    if nodes.engine == "local":
-        return [[]]
-    if nodes.engine == "ssh":
-        # Nobody could answer the prompts of many hosts, so an unknown host key is an error.
-        ssh = ["ssh", "-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={patience(user)}", *nodes.options]
-        return [[*ssh, "--", host.name] for host in nodes.hosts]
-    granted = user.get("SLURM_JOB_NUM_NODES", "")
-    if in_allocation(user) and granted.isdecimal() and int(granted) < nodes.count:
-        raise BadInput(f"--nodes asks for {nodes.count} nodes, and this Slurm allocation has {granted}")
-    shape = [f"--nodes={nodes.count}", f"--ntasks={nodes.count}", "--ntasks-per-node=1"]
-    # Without --whole, the step would get one of the allocation's CPUs.
-    srun = ["srun", *shape, "--overlap", "--whole", "--cpu-bind=none"]
-    srun += ["--export=ALL", "--input=all", "--kill-on-bad-exit=0", "--wait=0"]
-    if in_allocation(user):
-        return [[*srun, *nodes.options]]
-    # srun could ask by itself, but its --exclusive rules out --whole.
-    return [["salloc", *allocation_options(nodes), *srun]]
-
-
-def commands(nodes: Nodes, user: Mapping[str, str], python: Path | None) -> list[list[str]]:
-    program = {"slurm": "srun", "ssh": "ssh"}.get(nodes.engine)
-    if program and not shutil.which(program, path=user.get("PATH")):
-        hint = "--nodes N uses Slurm. Without it, name the nodes with --hosts." if program == "srun" else None
-        raise UnfitHost(f"There is no `{program}` on PATH", hint=hint)
+def links(launcher: Launcher, python: Path | None) -> list[Link]:
+    """`python` is the generation's, which the nodes have even if they cannot see ours."""
     own = os.path.realpath(sys.executable)
-    pythons = [own] if nodes.engine == "local" else [*([str(python)] if python else []), own]
+    pythons = [own] if launcher.nodes.is_local else [*([str(python)] if python else []), own]
     pythons += ["python3.12", "python3.11", "python3.10", "python3"]
-    whole = []
-    for rank, launcher in enumerate(launchers(nodes, user)):
-        who = "slurm" if nodes.engine == "slurm" else str(rank)
-        agent = ["/bin/sh", "-c", _FIND_PYTHON, _LOAD_AGENT, who, str(patience(user)), *pythons]
-        whole.append([*launcher, *(["exec " + shlex.join(agent)] if nodes.engine == "ssh" else agent)])
-    return whole
+    timeout = str(node_timeout(launcher.env))
+    return launcher.links(lambda rank: ["/bin/sh", "-c", _FIND_PYTHON, _LOAD_AGENT, rank, timeout, *pythons])
 
 
 def agent_archive() -> bytes:
@@ -138,7 +80,7 @@ class Channel:
         self._outbox.put(None)
 
     def end(self) -> None:
-        """SIGTERM first: it makes salloc give up its allocation, or its place in the queue."""
+        """SIGTERM first, so that srun can end its step."""
         for number in (signal.SIGTERM, signal.SIGKILL):
             if self.child.poll() is None:
                 with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):

@@ -6,6 +6,7 @@ from string import Template
 
 from rocm_jax_install.cluster.facts import Facts
 from rocm_jax_install.cluster.hosts import Nodes
+from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.env.activation import without_activation
 from rocm_jax_install.errors import BadInput
@@ -13,34 +14,26 @@ from rocm_jax_install.host import gpus
 from rocm_jax_install.host.gpus import Gpu
 
 # The user's variables that matter to a job. SSH, which passes none by itself, is given these.
-_OF_THE_STACK = (
+OF_THE_STACK = (
+    *("NCCL_", "RCCL_", "GLOO_", "UCX_", "UCCL_", "MSCCLPP_", "IONIC_", "TORCH_NCCL_"),
+    *("XLA_", "JAX_", "TF_CPP_", "NVTE_", "TE_HIPBLASLT_", "CK_", "HF_", "WANDB_", "M_", "PRIMUS_"),
     *(
-        "NCCL_",
-        "RCCL_",
-        "GLOO_",
-        "UCX_",
-        "XLA_",
-        "JAX_",
-        "TF_CPP_",
-        "NVTE_",
-        "CK_",
         "HIP_",
         "HSA_",
         "ROCR_",
         "GPU_",
-    ),
-    *(
         "DEBUG_HIP_",
         "ROCPROFILER_",
         "AMD_",
-        "CUDA_VISIBLE_DEVICES",
-        "HF_",
-        "WANDB_",
-        "M_",
-        "PRIMUS_",
-        "MASTER_",
+        "HIPBLASLT_",
+        "ROCBLAS_",
+        "MIOPEN_",
     ),
-    *("GPUS_PER_NODE", "NNODES", "NODE_RANK", "DECOUPLE_GCLOUD", "DATA_PATH", "DUMP_HLO", "PYTHONUNBUFFERED"),
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_", "MASTER_", "GPUS_PER_NODE", "NNODES", "NODE_RANK"),
+    *("DECOUPLE_GCLOUD", "DATA_PATH", "DUMP_HLO", "PYTHONUNBUFFERED"),
+    # Primus's hooks read these.
+    *("USING_", "ANP_HOME_DIR", "MPI_HOME_DIR", "NET_OPTIONAL_RECV_COMPLETION", "IP_INTERFACE"),
+    *("ENABLE_NUMA_BINDING", "SDMA_ALL_GATHER"),
 )
 _ROCR, _HIP, _CUDA = gpus.VISIBILITY_VARIABLES
 
@@ -68,17 +61,22 @@ def _labelled(table: Mapping[str, str], source: str) -> Settings:
 
 
 def _of_the_stack(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in sorted(env.items()) if name.startswith(_OF_THE_STACK)}
+    return {name: value for name, value in sorted(env.items()) if name.startswith(OF_THE_STACK)}
 
 
 def set_by_user(choice: Nodes, node: Node, user: Mapping[str, str], extra: Mapping[str, str]) -> Settings:
     """What the user set, from the weakest place to the strongest."""
     own = without_activation(node.facts.environment)
-    settings = _labelled(_of_the_stack(own), "the node's shell" if choice.engine == "ssh" else "your shell")
-    if choice.engine == "ssh":
+    launcher = launcher_for(choice, user)
+    settings = _labelled(
+        _of_the_stack(own), "your shell" if launcher.passes_variables else "the node's shell"
+    )
+    if not launcher.passes_variables:
         settings |= _labelled(_of_the_stack(user), "your shell")
-    elif own.get("SLURM_STEP_GPUS") or own.get("SLURM_JOB_GPUS"):
-        settings |= _labelled({name: own[name] for name in (_ROCR, _CUDA) if name in own}, "Slurm")
+    if launcher.chose_gpus(own):
+        settings |= _labelled(
+            {name: own[name] for name in (_ROCR, _CUDA) if name in own}, str(launcher.scheduler)
+        )
     filled = {name: Template(text).safe_substitute(own) for name, text in choice.file_variables.items()}
     settings |= _labelled(filled, "the cluster file") | _labelled(extra, "the job's config")
     if choice.gpus_per_node:
@@ -194,7 +192,7 @@ def for_nodes(
     result = []
     for rank, node in enumerate(nodes):
         settings = set_by_user(choice, node, user, extra or {})
-        if choice.engine != "local":
+        if not choice.is_local:
             settings.pop("NNODES", None)
             settings.pop("NODE_RANK", None)
         default(settings, "NNODES", len(nodes), "the number of nodes")

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,6 +10,7 @@ import click
 from rocm_jax_install import console
 from rocm_jax_install.commands._options import Command, absolute
 from rocm_jax_install.errors import BadInput
+from rocm_jax_install.prefix import Generation
 from rocm_jax_install.surroundings import user_variables
 
 if TYPE_CHECKING:
@@ -77,7 +79,7 @@ def _variables(given: tuple[str, ...]) -> dict[str, str]:
 
 
 def chosen_nodes(options: Mapping[str, Any]) -> "Nodes":
-    """Its `engine` is "local" when neither --nodes nor --hosts was given."""
+    """It is this machine when neither --nodes nor --hosts was given."""
     from rocm_jax_install.cluster import hosts
 
     try:
@@ -92,6 +94,11 @@ def chosen_nodes(options: Mapping[str, Any]) -> "Nodes":
         ssh_config=absolute(options["ssh_config"]) if options["ssh_config"] else None,
         variables=_variables(options["env"]),
     )
+
+
+def for_generation(nodes: "Nodes", generation: Generation) -> "Nodes":
+    """The cpu release does not wait for GPUs."""
+    return replace(nodes, needs_gpus=generation.record().platform != "cpu")
 
 
 def other_nodes(options: Mapping[str, Any]) -> "Nodes | None":

@@ -71,6 +71,7 @@ def command(words: tuple[str, ...], **options: Any) -> int:
     config, overrides = _split(words, options["model"])
     prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)
     generation, user, out = prefix.require_active(), user_variables(), options["out"]
+    nodes = _nodes.for_generation(nodes, generation)
     flags = {name: options[name] for name in ("tiny", "direct", "smoke", "checkpoint", "hang_timeout")}
     request = plans.Request(config, options["model"], options["sweep"], overrides, nodes, **flags)
     plan = plans.make(request, generation, user)
@@ -82,11 +83,12 @@ def command(words: tuple[str, ...], **options: Any) -> int:
     wanted = outputs.Outputs(perf_csv, options["against"], options["record"], options["margin"])
     for note in plan.notes:
         console.say(note)
+    launches = life_cycle.preview(plan, generation, user, out)
     if options["sbatch"]:
         console.emit(_nodes.batch_script(plan.nodes, prefix.path, options, list(words)))
         return 0
     if options["dry_run"]:
-        _show(plan, limits, life_cycle.preview(plan, generation, user, out), options["as_json"])
+        _show(plan, limits, launches, options["as_json"])
         return 0
     plans.refuse_gpu_job_on_cpu(plan, generation)
     folder = life_cycle.choose_folder(plan, out, resume=options["resume"])

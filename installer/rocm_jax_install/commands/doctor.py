@@ -1,6 +1,7 @@
 """`doctor`: is this host fit?"""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,10 @@ def command(
             "arch": arch,
             "python": python,
         }
+        if passed["release"]:
+            nodes = replace(nodes, needs_gpus=passed["release"] != "cpu")
+        elif active := named and named.active():
+            nodes = _nodes.for_generation(nodes, active)
         return _nodes.compare(
             nodes, [f"--{name}={value}" for name, value in passed.items() if value], as_json
         )

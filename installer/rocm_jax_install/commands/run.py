@@ -28,11 +28,12 @@ def command(words: tuple[str, ...], **options: Any) -> int:
 
     prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)
     generation, user = prefix.require_active(), user_variables()
+    nodes = _nodes.for_generation(nodes, generation)
     if options["sbatch"]:
         console.emit(_nodes.batch_script(nodes, prefix.path, options, list(words)))
     elif options["dry_run"]:
         console.emit(running.describe(generation, nodes, user, words))
-    elif nodes.engine == "local":
+    elif nodes.is_local:
         running.become(generation, nodes, user, words)
     else:
         running.everywhere(generation, nodes, user, words, options["hang_timeout"])

@@ -57,6 +57,7 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
 
     prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)
     generation, user = prefix.require_active(), user_variables()
+    nodes = _nodes.for_generation(nodes, generation)
     if options["list_models"]:
         return _list(generation, options["as_json"])
     if not model or "=" in model:
@@ -71,7 +72,7 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
         hang_timeout=options["hang_timeout"],
     )
     if options["sbatch"]:
-        recipe.subject(generation, training)
+        launch.describe(generation, training, nodes, user)
         return console.emit(_nodes.batch_script(nodes, prefix.path, options, [model, *overrides]))
     if options["dry_run"]:
         return console.emit(launch.describe(generation, training, nodes, user))

@@ -34,6 +34,7 @@ def _on_nodes(nodes: "Nodes", options: dict[str, Any]) -> None:
         raise BadInput(f"{unused[0].partition('=')[0]} does not go with `verify` on other nodes")
     prefix = _options.find_prefix(options["prefix"])
     generation = prefix.require_active()
+    nodes = _nodes.for_generation(nodes, generation)
     verdict = proving.verify(
         generation, nodes, user_variables(), train=options["train"], timeout=options["verify_timeout"]
     )

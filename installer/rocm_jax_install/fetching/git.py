@@ -52,6 +52,9 @@ class Git:
     def _run(self, folder: Path, *arguments: str, step: Step | None = None) -> list[str]:
         return process.output_of(["git", *arguments], env=self._env, cwd=folder, step=step)
 
+    def _is_local(self, folder: Path) -> bool:
+        return self._run(folder, "ls-remote", "--get-url", "origin")[0].startswith(("file://", "/"))
+
     def _remote(self, folder: Path, repository: str, *arguments: str, step: Step | None) -> list[str]:
         """A command that talks to the server. The repository's credentials travel in the environment."""
         if self._offline:
@@ -62,6 +65,10 @@ class Git:
             env["GIT_CONFIG_COUNT"] = str(number + 1)
             env[f"GIT_CONFIG_KEY_{number}"] = f"url.{repository}.insteadOf"
             env[f"GIT_CONFIG_VALUE_{number}"] = public_url(repository)
+        if arguments[0] != "submodule" and self._is_local(folder):
+            # A repository on disk would otherwise send every file, whatever the fetch leaves out.
+            allowed = "-c uploadpack.allowFilter=true -c uploadpack.allowAnySHA1InWant=true"
+            arguments = ("-c", f"remote.origin.uploadpack=git {allowed} upload-pack", *arguments)
         attempt = 1
         while True:
             try:
@@ -114,7 +121,7 @@ class Git:
         folder: Path,
         step: Step,
         *,
-        only: str | None = None,
+        only: str | Sequence[str] | None = None,
         submodules: Sequence[str] | None = (),
     ) -> None:
         """Make `folder`, whole or not at all. `submodules=None` takes all of them, recursively."""
@@ -123,7 +130,13 @@ class Git:
             self._start(temporary, repository, step)
             if only:
                 self._run(temporary, "sparse-checkout", "init", "--cone", step=step)
-                self._run(temporary, "sparse-checkout", "set", only, step=step)
+                self._run(
+                    temporary,
+                    "sparse-checkout",
+                    "set",
+                    *([only] if isinstance(only, str) else only),
+                    step=step,
+                )
             partial = ["--filter=blob:none"] if only else []
             self._fetch(temporary, repository, "--depth=1", *partial, "origin", commit, step=step)
             self._remote(temporary, repository, "checkout", "--quiet", "--detach", commit, step=step)

@@ -1,6 +1,7 @@
 """Rewrites URL prefixes, in the same way for downloads, indexes and git."""
 
 import configparser
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -21,14 +22,28 @@ def parse(rules: Iterable[str]) -> dict[str, str]:
                 f"--mirror: `{rule}` is not FROM=TO",
                 hint="For example: --mirror https://repo.amd.com/=https://mirror.example/amd/",
             )
+        folder = os.path.expanduser(destination)
+        if folder != destination or (not os.path.isabs(folder) and os.path.isdir(folder)):
+            destination = os.path.abspath(folder)
         mirrors[source] = destination
     return mirrors
 
 
+def _is_repository(destination: str) -> bool:
+    folder = destination.removeprefix("file://")
+    return os.path.isabs(folder) and any(os.path.exists(f"{folder}/{name}") for name in (".git", "HEAD"))
+
+
 def normalised(mirrors: Mapping[str, str]) -> dict[str, str]:
     """A folder becomes a file URL, and TO ends in a slash exactly when FROM does."""
-    result = {}
+    result: dict[str, str] = {}
+
+    def broader(source: str) -> dict[str, str]:
+        return normalised({other: mirrors[other] for other in mirrors if len(other) < len(source)})
+
     for source, destination in mirrors.items():
+        is_repository = _is_repository(destination)
+        source = source.rstrip("/").removesuffix(".git") if is_repository else source
         if destination.startswith("/"):
             destination = Path(destination).as_uri() + "/" * destination.endswith("/")
         if "://" not in destination and "@" not in destination:
@@ -36,6 +51,9 @@ def normalised(mirrors: Mapping[str, str]) -> dict[str, str]:
         if not destination.endswith((":", "://")):
             destination = destination.rstrip("/") + "/" * source.endswith(("/", ":"))
         result[source] = destination
+        if is_repository:
+            # It is the same with and without .git, and Primus does not stand for Primus-Turbo.
+            result |= {f"{source}.git": destination, f"{source}-": rewrite(f"{source}-", broader(source))}
     # What already lies on a mirror is not rewritten again by a broader rule.
     return {public_url(destination): destination for destination in result.values()} | result
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import re
 import shutil
 import time
@@ -14,12 +15,13 @@ from rocm_jax_install import console, files
 from rocm_jax_install.cluster import hosts, preview, variables
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.session import Ending, Node, connect, grouped
-from rocm_jax_install.cluster.variables import Settings
+from rocm_jax_install.cluster.variables import Setting, Settings
 from rocm_jax_install.errors import Failure
 from rocm_jax_install.logs import explain
 from rocm_jax_install.logs.steps import Step, parse_evaluation, parse_step
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.prefix import Generation
+from rocm_jax_install.redact import MASK, is_secret_name
 from rocm_jax_install.training import recipe as recipes
 from rocm_jax_install.training.recipe import Recipe, Training
 
@@ -80,7 +82,10 @@ def _describe(
 ) -> str:
     command = recipes.command(recipe, generation, nodes[0], settings[0])
     launch = preview.describe(choice, user, record, nodes, settings, command)
-    return f"Model: {recipe.name}, {_route(recipe)}\n{launch}"
+    lines = [f"Model: {recipe.name}, {_route(recipe)}", *recipe.notes]
+    if recipe.route == "primus":
+        lines += ["In a copy of that config:", *(f"  {key}={value}" for key, value in recipe.options.items())]
+    return console.plain("\n".join([*lines, launch]))
 
 
 def describe(generation: Generation, training: Training, choice: Nodes, user: Mapping[str, str]) -> str:
@@ -91,10 +96,28 @@ def describe(generation: Generation, training: Training, choice: Nodes, user: Ma
     return _describe(generation, record, choice, user, nodes, recipe, settings)
 
 
+def _with_sources(real: Mapping[str, str], planned: Settings, record: Installed, recipe: Recipe) -> Settings:
+    """The variables that the training process had, each with the place that its value came from."""
+    setter = "Primus or MaxText" if recipe.route == "primus" else "MaxText"
+    sources = {name: "env.sh" for name, value in record.variables.items() if real.get(name) == value}
+    sources |= dict.fromkeys(record.activation.paths, "env.sh and your shell")
+    sources |= {name: each.source for name, each in planned.items() if real.get(name) in (each.value, MASK)}
+    return {name: Setting(value, sources.get(name, setter)) for name, value in real.items()}
+
+
 class _Watch:
     """Reads the ranks' lines as they come."""
 
-    def __init__(self, recipe: Recipe, logs: Sequence[TextIO], on_line: OnLine | None, quiet: bool) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        logs: Sequence[TextIO],
+        on_line: OnLine | None,
+        on_variables: Callable[[Node, Mapping[str, str]], None],
+        quiet: bool,
+    ) -> None:
+        self._on_variables = on_variables
+        self._variables: dict[int, dict[str, str]] = {}
         self._recipe, self._logs, self._on_line, self._quiet = recipe, logs, on_line, quiet
         self.first: Step | None = None
         self.last: Step | None = None
@@ -105,6 +128,11 @@ class _Watch:
         return not self.last or bool(parse_step(line) or parse_evaluation(line))
 
     def take(self, node: Node, _stream: str, line: str) -> str | None:
+        before, mark, entry = line.partition(recipes.VARIABLE_MARK)
+        if mark:
+            self._take_variable(node, entry)
+            if not (line := before):
+                return None
         self._logs[node.rank].write(line + "\n")
         objection = self._on_line(node, line) if self._on_line else None
         if not self.planned and (planned := _PLANNED_STEPS.search(line)):
@@ -118,6 +146,13 @@ class _Watch:
             if not step.finite:
                 return f"reported a loss or a speed that is not a number, at step {step.step}"
         return objection
+
+    def _take_variable(self, node: Node, entry: str) -> None:
+        if entry == "null":
+            self._on_variables(node, self._variables.pop(node.rank, {}))
+        else:
+            with contextlib.suppress(ValueError):
+                self._variables.setdefault(node.rank, {}).update([json.loads(entry)])
 
     def _show(self, step: Step) -> None:
         parts = [f"step {step.step:>4}"]
@@ -174,7 +209,8 @@ def train(
 ) -> Outcome:
     """A run that fails is an outcome. Bad input, and nodes that cannot be reached, raise."""
     record, training = generation.record(), replace(training, folder=training.folder.absolute())
-    recipes.subject(generation, training)
+    # What can be refused is refused now, before any wait for nodes.
+    _prepare(generation, record, training, choice, preview.imagined(choice, user, generation), user)
     folder = training.folder
     with connect(choice, user, generation) as session, contextlib.ExitStack() as stack:
         nodes, started = session.nodes, time.monotonic()
@@ -183,14 +219,27 @@ def train(
             _check_gpus(nodes, settings)
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(generation.record_path, _fresh(folder / "installed.json"))
-        launch = _describe(generation, record, choice, user, nodes, recipe, settings)
-        files.write_atomically(_fresh(folder / "launch.txt"), (launch + "\n").encode(errors="replace"))
+
+        def write_launch(rank_settings: Sequence[Settings]) -> None:
+            text = _describe(generation, record, choice, user, nodes, recipe, rank_settings)
+            files.write_atomically(folder / "launch.txt", (text + "\n").encode(errors="replace"))
+
+        def keep_variables(node: Node, real: Mapping[str, str]) -> None:
+            shown = {name: MASK if is_secret_name(name) else value for name, value in real.items()}
+            text = json.dumps({"format": 1, "node": node.name, "variables": shown}, indent=2)
+            files.write_atomically(folder / f"variables-{node.rank}.json", text + "\n")
+            if node.rank == 0:
+                write_launch([_with_sources(shown, settings[0], record, recipe)])
+
+        _fresh(folder / "launch.txt")
+        write_launch(settings)
         logs = [_fresh(folder / f"rank-{node.rank}.log") for node in nodes]
         opened = [stack.enter_context(log.open("w", encoding="utf-8", buffering=1)) for log in logs]
         if not quiet:
             where = hosts.fold(node.name for node in nodes)
-            console.say(f"Training {recipe.name} on {where}, {_route(recipe)}.\nLogs: {folder}")
-        watch = _Watch(recipe, opened, on_line, quiet)
+            console.say(f"Training {recipe.name} on {where}, {_route(recipe)}.")
+            console.say("\n".join([*recipe.notes, f"Logs: {folder}"]))
+        watch = _Watch(recipe, opened, on_line, keep_variables, quiet)
         results = session.run(
             {
                 node.rank: recipes.job(recipe, generation, training, node, settings[node.rank])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rocm_jax_install.errors import BadInput, did_you_mean
 from rocm_jax_install.prefix import Generation
+from rocm_jax_install.training import configs
 
 # The models of AMD's benchmarking guide, by MaxText's names, with the sequence length that we default to.
 LISTED = {
@@ -34,9 +35,12 @@ class Model:
     primus: dict[tuple[str, str], Path] = field(default_factory=dict)
 
     def shape(self) -> dict[str, str]:
-        """The preset's top-level keys, with their values as text."""
-        text = self.preset.read_text(errors="replace") if self.preset else ""
-        return dict(re.findall(r"^(\w+):[ \t]*([^#\n]*?)[ \t]*(?:#.*)?$", text, re.M))
+        """The preset's keys, with their values as text."""
+        return {key: str(value) for key, value in configs.read(self.preset).items()} if self.preset else {}
+
+    def precision_of(self, config: Path) -> str:
+        """As the name of one of its Primus configs gives it."""
+        return next(precision for (_, precision), path in self.primus.items() if path == config)
 
     def primus_config(self, gpu: str | None, arch: str | None, precision: str | None) -> Path | None:
         """The GPU's own folder, else its family's. Without an eight-bit config, bf16's serves."""

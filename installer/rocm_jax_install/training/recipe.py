@@ -17,12 +17,14 @@ from rocm_jax_install.errors import BadInput
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.prefix import Generation
 from rocm_jax_install.redact import is_secret_name
-from rocm_jax_install.training import models
+from rocm_jax_install.training import configs, known_failures, models, primus
 from rocm_jax_install.training.models import Model
 
 Options = dict[str, object]
 
 TRAINER = "maxtext.trainers.pre_train.train"
+# Starts each line in which the training process gives one of its variables.
+VARIABLE_MARK = "@rocm-jax-variable "
 _SCRIPTS = Path(__file__).with_name("on_node")
 _PRIMUS_GPUS = 8
 _TINY_SHAPE: Options = {
@@ -91,27 +93,34 @@ class Recipe:
     gpu: str | None
     arch: str | None
     on_gpus: bool
+    # Keys of Primus's config that are left out.
+    dropped: Sequence[str] = ()
+    needs_autotuning: bool = False
+    # What differs from what the user may expect, in sentences.
+    notes: Sequence[str] = ()
 
 
 def subject(generation: Generation, training: Training) -> tuple[Model | None, Path, str | None]:
     """The model, MaxText's config and the precision. Fails on a wrong name, before any node is reached."""
-    configs = models.maxtext_configs(generation)
+    shipped = models.maxtext_configs(generation)
     if training.precision not in (None, "bf16", "fp8"):
         raise BadInput(f"The precision must be bf16 or fp8, not `{training.precision}`")
     if training.model and not training.model.endswith((".yml", ".yaml")):
         model, implied = models.find(generation, training.model)
-        return model, configs / "base.yml", training.precision or implied
+        return model, shipped / "base.yml", training.precision or implied
     name = training.model or str(training.overrides.get("base_config") or "base.yml")
-    own = Path(training.model).expanduser().absolute() if training.model else configs / name
-    config = next(filter(Path.is_file, (own, configs / name)), None)
+    own = Path(training.model).expanduser().absolute() if training.model else shipped / name
+    config = next(filter(Path.is_file, (own, shipped / name)), None)
     if not config:
-        raise BadInput(f"There is no MaxText config {name}, here or in {configs}")
+        raise BadInput(f"There is no MaxText config {name}, here or in {shipped}")
     return None, config, training.precision
 
 
 def _named_in(generation: Generation, config: Path, overrides: Mapping[str, object]) -> Model:
     """The model that a bare config trains, as far as it says."""
-    stated = Model(config.stem, config).shape().get("model_name", "default").strip("'\"")
+    stated = configs.merged(configs.lineage(config, models.maxtext_configs(generation))).get(
+        "model_name", "default"
+    )
     name = str(overrides.get("model_name", stated))
     return models.catalogue(generation).get(name) or Model(name)
 
@@ -146,21 +155,32 @@ def decide(
     model = named or _named_in(generation, config, training.overrides)
     gpus = variables.gpus_of(node, settings) if record.platform == "rocm" else []
     gpu, arch = (gpus[0].model, gpus[0].arch) if gpus else (None, next(iter(record.arch), None))
+    on_cpu = record.platform == "cpu"
     tuned = named.primus_config(gpu, arch, precision) if named else None
     reasons = {
         "as asked": training.direct,
         "the config is MaxText's own": not named,
-        "this release has no Primus": "primus" not in record.stages,
+        "Primus is not installed": "primus" not in record.stages,
         "Primus has no config for this model and GPU": not tuned,
     }
     reason = next((text for text, applies in reasons.items() if applies), None)
     options: Options = {}
+    theirs, dropped, notes = primus.overrides(tuned) if tuned and not reason else {}, [], []
     if reason is None:
-        assert tuned
+        assert named and tuned
         config = tuned
         options["dataset_type"] = "synthetic"
-        if gpus and len(gpus) != _PRIMUS_GPUS:
+        if on_cpu or (gpus and len(gpus) != _PRIMUS_GPUS):
             options |= {"ici_fsdp_parallelism": -1, "ici_expert_parallelism": 1, "ici_data_parallelism": 1}
+        if on_cpu:
+            options |= {"hardware": "cpu", "attention": "dot_product"}
+            options |= {"skip_jax_distributed_system": True} if settings["NNODES"].value == "1" else {}
+            known = {*configs.read(models.maxtext_configs(generation) / "base.yml"), "override_model"}
+            dropped = [key for key in theirs if key not in known]
+            notes += [f"Left out, as only ROCm's MaxText has it: {key}." for key in dropped]
+        if named.precision_of(tuned) == (models.quantization(precision, arch) or precision):
+            # A config for this precision has its own way to get it, such as Turbo's.
+            precision = None
     else:
         if named and not (named.preset and named.preset.stem == named.name):
             raise BadInput(
@@ -201,10 +221,31 @@ def decide(
     shape_keys = options.keys() & {*model.shape(), *_TINY_SHAPE}
     if shape_keys:
         options.setdefault("override_model_config", True)
+    on_gpus = not on_cpu and options.get("hardware") != "cpu"
+    effective = {key: value for key, value in theirs.items() if key not in dropped} | options
+    known_failures.refuse_bad_turbo(model.name, effective, record)
+    autotune = on_gpus and known_failures.needs_autotuning(
+        model.preset.stem if model.preset else "", effective
+    )
+    if autotune:
+        own_flags = settings["XLA_FLAGS"].value if "XLA_FLAGS" in settings else ""
+        known_failures.refuse_autotuning_off(
+            model.name, " ".join([own_flags, *_xla_flags(training, settings)])
+        )
+        notes.append("XLA's autotuning is kept on: without it, this model's loss is NaN in fp8.")
     if reason is None:
         options = {f"override_model.{key}" if key in shape_keys else key: options[key] for key in options}
-    on_gpus = record.platform == "rocm" and options.get("hardware") != "cpu"
-    return Recipe("direct" if reason else "primus", reason, model.name, config, options, gpu, arch, on_gpus)
+    route: Literal["primus", "direct"] = "direct" if reason else "primus"
+    return Recipe(route, reason, model.name, config, options, gpu, arch, on_gpus, dropped, autotune, notes)
+
+
+def _xla_flags(training: Training, settings: Settings) -> list[str]:
+    """The user's single flags, which beat XLA_FLAGS. Primus's two variables serve in every release."""
+    given = variables.values(settings)
+    flags = [f"--{name.lstrip('-')}={value}" for name, value in training.xla_flags.items()]
+    if level := given.get("XLA_GPU_AUTOTUNE_LEVEL"):
+        flags.append(f"--xla_gpu_autotune_level={level}")
+    return [*flags, *given.get("XLA_FLAGS_APPEND", "").split()]
 
 
 def _argument(key: str, value: object) -> str:
@@ -223,12 +264,6 @@ def add_variables(
     cache, source = training.folder / "cache", "the run's folder"
     if token := training.overrides.get("hf_access_token"):
         settings["HF_TOKEN"] = Setting(str(token), "hf_access_token, kept off the command line")
-    if training.xla_flags:
-        given = settings.get("XLA_FLAGS", Setting(record.activation.defaults.get("XLA_FLAGS", ""), "")).value
-        added = {f"--{name.lstrip('-')}": value for name, value in training.xla_flags.items()}
-        kept = [flag for flag in given.split() if flag.partition("=")[0] not in added]
-        flags = [*kept, *(f"{name}={value}" for name, value in added.items())]
-        settings["XLA_FLAGS"] = Setting(" ".join(flags), "the job's config")
     variables.default(settings, "PYTHONUNBUFFERED", 1, "so that steps show as they come")
     variables.default(settings, "DECOUPLE_GCLOUD", "TRUE", "keeps MaxText from looking for Google Cloud")
     # Both write their settings as soon as they are imported.
@@ -247,31 +282,50 @@ def add_variables(
         variables.default(settings, "DUMP_HLO_DIR", cache / "xla_dump", source)
 
 
-def command(recipe: Recipe, generation: Generation, node: Node, settings: Settings) -> list[str]:
-    def there(path: Path) -> str:
-        ours = path.is_relative_to(generation.path)
-        return str(node.generation.path / path.relative_to(generation.path) if ours else path)
+def _there(path: Path, generation: Generation, node: Node) -> Path:
+    """The node may hold this generation under another number."""
+    ours = path.is_relative_to(generation.path)
+    return node.generation.path / path.relative_to(generation.path) if ours else path
 
-    options = dict(recipe.options)
-    if settings["NODE_RANK"].value != "0":
-        # Every rank would empty this one file, and then append to it.
-        options["metrics_file"] = ""
-    arguments = [there(recipe.config), *(_argument(key, value) for key, value in options.items())]
-    start: Sequence[str] = ["-m", TRAINER]
+
+def _options_of_rank(recipe: Recipe, settings: Settings) -> Options:
+    # Every rank would empty the one metrics file, and then append to it.
+    return recipe.options | ({} if settings["NODE_RANK"].value == "0" else {"metrics_file": ""})
+
+
+def command(recipe: Recipe, generation: Generation, node: Node, settings: Settings) -> list[str]:
+    words: list[Path | str] = [node.generation.python]
     if recipe.route == "primus":
-        # Primus prints what --env gives it, and overwrites no secret.
-        kept = ",".join(name for name in settings if not is_secret_name(name) and "proxy" not in name.lower())
-        start = [str(node.scratch / "through_primus.py"), there(generation.path), kept]
-    elif recipe.options.get("hardware") == "cpu" and settings["NNODES"].value != "1":
-        start = [str(node.scratch / "join_cpus.py"), TRAINER]
-    return [there(generation.python), *start, *arguments]
+        words += [node.scratch / "through_primus.py", node.generation.path / "Primus"]
+        words.append(node.scratch / recipe.config.name)
+    else:
+        words += [node.scratch / "start.py", _there(recipe.config, generation, node)]
+        words += [_argument(key, value) for key, value in _options_of_rank(recipe, settings).items()]
+    return list(map(str, words))
 
 
 def job(recipe: Recipe, generation: Generation, training: Training, node: Node, settings: Settings) -> Job:
+    # Primus prints what --env gives it, and overwrites no secret.
+    kept = [name for name in settings if not is_secret_name(name) and "proxy" not in name.lower()]
+    instructions = {
+        "primus": recipe.route == "primus",
+        "trainer": TRAINER,
+        "joins_cpus": recipe.options.get("hardware") == "cpu" and settings["NNODES"].value != "1",
+        "kept": kept,
+        "xla_flags": {flag.partition("=")[0]: flag for flag in _xla_flags(training, settings)},
+        "needs_autotuning": recipe.needs_autotuning,
+        "reported": [*variables.OF_THE_STACK, *settings, *generation.record().variables],
+        "mark": VARIABLE_MARK,
+    }
+    texts = {path.name: path.read_text() for path in _SCRIPTS.glob("*.py")}
+    texts["job.json"] = json.dumps(instructions)
+    if recipe.route == "primus":
+        folder, options = _there(recipe.config.parent, generation, node), _options_of_rank(recipe, settings)
+        texts[recipe.config.name] = primus.experiment(recipe.config, folder, options, recipe.dropped, kept)
     return Job(
         inside(node.generation.env_script, command(recipe, generation, node, settings)),
         variables.values(settings),
         Path.cwd(),
         folders=[training.folder],
-        files={path.name: path.read_bytes() for path in _SCRIPTS.glob("*.py")},
+        files={name: text.encode() for name, text in texts.items()},
     )

@@ -1,70 +1,58 @@
-"""Usage: python through_primus.py GENERATION VARIABLE,... CONFIG [KEY=VALUE...]
+"""Usage: python through_primus.py CHECKOUT CONFIG
 
-Runs `primus-cli direct` so that the named variables survive it and nothing is installed. It works in this
-file's folder, which is private and goes with the run, because Primus writes tokens into its logs.
+Runs `primus-cli direct` so that it installs nothing, and writes nothing that another user or job could meet.
+It works in this file's folder, which is private and goes with the run: Primus writes tokens into its logs.
 """
 
-import importlib
+import json
 import os
-import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-WORK = Path(__file__).resolve().with_name("primus")
+HERE = Path(__file__).resolve().parent
+WORK = HERE / "work"
 WRITTEN_BY_PRIMUS = ("data", "logs", "output")
 TRACEBACK_LINES = 200
-yaml = importlib.import_module("yaml")
 
 
-def parse(text: str) -> object:
-    """As MaxText reads its command line. A path stays the user's, though Primus runs elsewhere."""
-    if re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", text):
-        return float(text)
-    try:
-        value = yaml.safe_load(text)
-    except yaml.YAMLError:
-        value = text
-    is_path = isinstance(value, str) and "/" in value and (value.startswith(".") or os.path.exists(value))
-    return os.path.abspath(value) if is_path else value
+def mirror_checkout(checkout: Path) -> None:
+    """The scripts under runner/ write into the folder that they really lie in, so they are copied."""
+    shutil.rmtree(WORK, ignore_errors=True)
+    shutil.copytree(checkout / "runner", WORK / "runner", copy_function=shutil.copyfile)
+    for folder, _, _ in os.walk(WORK):
+        os.chmod(folder, 0o700)
+    shutil.copyfile(checkout / "primus-cli", WORK / "primus-cli")
+    for entry in checkout.iterdir():
+        if entry.name not in WRITTEN_BY_PRIMUS and not (WORK / entry.name).exists():
+            (WORK / entry.name).symlink_to(entry)
 
 
-def write_config(original: Path, overrides: list[str]) -> Path:
-    """Overrides go into a copy of the config: some versions of Primus pass their arguments through `eval`."""
-    config = yaml.safe_load(original.read_bytes())
-    trainer = config["modules"]["pre_trainer"]
-    trainer["overrides"] = trainer.get("overrides") or {}
-    for override in overrides:
-        dotted, _, text = override.partition("=")
-        *parents, key = dotted.split(".")
-        table = trainer["overrides"]
-        for parent in parents:
-            table = table.setdefault(parent, {})
-        table[key] = parse(text)
-    if extended := config.get("extends"):
-        names = [extended] if isinstance(extended, str) else extended
-        config["extends"] = [str(original.parent / name) for name in names]
-    copy = WORK / original.name
-    copy.write_text(yaml.safe_dump(config, sort_keys=False))
-    return copy
-
-
-def forbid_installing(generation: Path) -> None:
-    """Primus runs pip at every launch, and apt-get when there are several nodes."""
-    refusals = WORK / ".refusals"
-    refusals.mkdir()
-    for name in ("apt", "apt-get"):
-        (refusals / name).write_text(
-            f'#!/bin/sh\necho "{name}: nothing is installed at launch" >&2\nexit 1\n'
-        )
-        (refusals / name).chmod(0o755)
+def prepare_host(generation: Path) -> None:
+    """Primus runs pip at every launch, and dpkg-query and apt-get on several nodes. It expects a ROCm."""
+    tools = WORK / ".tools"
+    tools.mkdir()
+    refusal = 'echo "${0##*/}: nothing is installed at launch" >&2; exit 1'
+    absent = {"dpkg-query": "exit 1", "rocm-smi": "exit 0"}
+    scripts = {"apt": refusal, "apt-get": refusal}
+    for name, script in (scripts | {name: absent[name] for name in absent if not shutil.which(name)}).items():
+        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tools / name).chmod(0o755)
     os.environ.update(
-        PATH=f"{refusals}:{os.environ['PATH']}",
+        PATH=f"{tools}:{os.environ['PATH']}",
+        PIP_CACHE_DIR=str(WORK / "data/pip"),
         PIP_CONSTRAINT=(generation / "constraints.txt").as_uri(),
         PIP_DISABLE_PIP_VERSION_CHECK="1",
         PIP_DRY_RUN="1",
         PIP_NO_INDEX="1",
+        PYTHONDONTWRITEBYTECODE="1",
     )
+    # Both folders must exist. The cpu release has no ROCm, and its MaxText is a wheel.
+    (WORK / ".empty/lib").mkdir(parents=True)
+    for name, part in {"ROCM_HOME": "rocm", "MAXTEXT_PATH": "maxtext"}.items():
+        if not (generation / part).exists():
+            os.environ[name] = str(WORK / ".empty")
 
 
 def show_hidden_tracebacks() -> None:
@@ -79,23 +67,22 @@ def show_hidden_tracebacks() -> None:
         )
 
 
-def main(generation: str, kept: str, config: str, *overrides: str) -> int:
-    checkout = Path(generation, "Primus")
-    # Primus expects to run in its checkout, which is the user's and may be read-only.
-    WORK.mkdir()
-    for entry in checkout.iterdir():
-        if entry.name not in WRITTEN_BY_PRIMUS:
-            (WORK / entry.name).symlink_to(entry)
-    copy = write_config(Path(config), list(overrides))
-    forbid_installing(Path(generation))
-    command = ["bash", str(checkout / "primus-cli"), "direct"]
-    for name in filter(os.environ.__contains__, kept.split(",")):
-        command += ["--env", f"{name}={os.environ[name]}".replace("\n", " ")]
-    code = subprocess.call([*command, "--", "train", "pretrain", "--config", str(copy)], cwd=WORK)
+def main(checkout: Path, config: Path) -> int:
+    job = json.loads((HERE / "job.json").read_text())
+    job["values"] = {name: os.environ[name] for name in job["kept"] if name in os.environ}
+    (HERE / "job.json").write_text(json.dumps(job))
+    mirror_checkout(checkout)
+    prepare_host(checkout.parent)
+    command = ["bash", "primus-cli", "direct", "--script", str(HERE / "start.py")]
+    for name, value in job["values"].items():
+        command += ["--env", f"{name}={value}".replace("\n", " ")]
+    # The default is one file in /tmp, for all users and jobs.
+    command += ["--", "train", "pretrain", "--config", str(config), "--patch_args", str(WORK / "patch_args")]
+    code = subprocess.call(command, cwd=WORK)
     if code:
         show_hidden_tracebacks()
     return 128 - code if code < 0 else code
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(*map(Path, sys.argv[1:])))

@@ -8,8 +8,12 @@ import traceback
 from pathlib import Path
 
 import yaml
+from primus.backends import env_spec
 
 config = yaml.safe_load(Path(sys.argv[sys.argv.index("--config") + 1]).read_text())
+env_spec.apply(config)
+if "--patch_args" in sys.argv:
+    sys.exit("MAXTEXT CONFIG ERROR: 'patch_args' not in 'base_config', 'run_name'")
 options = config["modules"]["pre_trainer"]["overrides"]
 options |= options.pop("override_model", {})
 rank = os.environ.get("NODE_RANK", "0")

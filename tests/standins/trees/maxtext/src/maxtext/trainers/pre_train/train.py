@@ -17,6 +17,8 @@ def train(options):
     print(f"stand-in MaxText: {json.dumps({'options': options, 'variables': dict(os.environ)})}")
     print(f"Config param steps: {options.get('steps', 10)}")
     print(f"System Information: Jax Backend: {backend}")
+    if options.get("use_turbo_grouped_gemm") and options.get("quantization"):
+        raise ValueError("use_turbo_grouped_gemm is not compatible with quantization.")
     if options.get("attention") == "missing":
         raise ModuleNotFoundError("No module named 'transformer_engine'")
     for step in range(options.get("steps", 10)):

@@ -1,0 +1,74 @@
+"""Usage: python start.py ARGUMENT...
+
+The training process. It runs Primus or MaxText's trainer as job.json says, in the environment that was asked
+for, and prints that environment as it really is.
+"""
+
+import importlib
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+JOB = json.loads((HERE / "job.json").read_text())
+AUTOTUNE = "--xla_gpu_autotune_level"
+
+
+def settle_variables() -> None:
+    """From v26.6, Primus sets variables inside this process, later than any of its options can."""
+    os.environ.update(JOB.get("values", {}))
+    flags, wanted = os.environ.get("XLA_FLAGS", "").split(), dict(JOB["xla_flags"])
+    # XLA heeds the last of a repeated flag.
+    level = next((flag for flag in reversed(flags) if flag.startswith(f"{AUTOTUNE}=")), None)
+    if JOB["needs_autotuning"] and level == f"{AUTOTUNE}=0":
+        wanted.setdefault(AUTOTUNE, f"{AUTOTUNE}=4")
+    if wanted:
+        others = (flag for flag in flags if flag.partition("=")[0] not in wanted)
+        os.environ["XLA_FLAGS"] = " ".join([*others, *wanted.values()])
+
+
+def report_variables() -> None:
+    """One short line each, so that no other output comes between its parts."""
+    names = [name for name in sorted(os.environ) if name.startswith(tuple(JOB["reported"]))]
+    for entry in (*([name, os.environ[name]] for name in names), None):
+        os.write(1, f"{JOB['mark']}{json.dumps(entry)}\n".encode())
+
+
+class ImportWatcher:
+    """Finds no module. Primus is done when MaxText is imported, and JAX imports plugins as XLA starts."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in ("maxtext", JOB["trainer"]):
+            settle_variables()
+        if name in (JOB["trainer"], "jax_plugins"):
+            report_variables()
+
+
+def join_other_cpus() -> None:
+    """MaxText itself can do this only under Kubernetes."""
+    importlib.import_module("jax").distributed.initialize(
+        os.environ["JAX_COORDINATOR_ADDRESS"],
+        num_processes=int(os.environ["NNODES"]),
+        process_id=int(os.environ["NODE_RANK"]),
+        cluster_detection_method="deactivate",
+    )
+
+
+def main() -> None:
+    sys.path[0] = os.getcwd()
+    sys.meta_path.insert(0, ImportWatcher())
+    if JOB["joins_cpus"]:
+        join_other_cpus()
+    if JOB["primus"]:
+        # Only a hook knows this option. Primus would hand it to MaxText, which refuses it.
+        at = sys.argv.index("--patch_args")
+        del sys.argv[at : at + 2]
+        runpy.run_path("primus/cli/main.py", run_name="__main__")
+    else:
+        runpy.run_module(JOB["trainer"], run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Primus's experiment configs: what one sets, and the copy that carries a run's own options."""
+
+import copy
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import yaml
+
+from rocm_jax_install.training import configs
+from rocm_jax_install.training.configs import Table
+
+
+def overrides(path: Path) -> Table:
+    """The options of MaxText that an experiment sets itself."""
+    trainer = (configs.read(path).get("modules") or {}).get("pre_trainer") or {}
+    return trainer.get("overrides") or {}
+
+
+def _value(given: object) -> object:
+    """A path stays the user's, though Primus runs in another folder."""
+    value = (
+        str(given)
+        if isinstance(given, Path)
+        else configs.parse_value(given)
+        if isinstance(given, str)
+        else given
+    )
+    is_path = isinstance(value, str) and "/" in value and (value.startswith(".") or os.path.exists(value))
+    return os.path.abspath(str(value)) if is_path else value
+
+
+def experiment(
+    path: Path, there: Path, options: Mapping[str, object], dropped: Collection[str], kept: Collection[str]
+) -> str:
+    """The config with our options in it, as some versions of Primus pass their arguments through `eval`.
+
+    `there` is its folder on the node. Its `env` block would beat everything, so it loses the `kept` names.
+    """
+    config = copy.deepcopy(configs.read(path))
+    trainer = config.setdefault("modules", {}).setdefault("pre_trainer", {})
+    trainer["overrides"] = {key: value for key, value in overrides(path).items() if key not in dropped}
+    for dotted, value in options.items():
+        *parents, key = dotted.split(".")
+        table = trainer["overrides"]
+        for parent in parents:
+            table[parent] = dict(table.get(parent) or {})
+            table = table[parent]
+        table[key] = _value(value)
+    if isinstance(config.get("env"), dict):
+        config["env"] = {name: value for name, value in config["env"].items() if name not in kept}
+    if extended := config.get("extends"):
+        config["extends"] = [
+            str(there / name) for name in ([extended] if isinstance(extended, str) else extended)
+        ]
+    return yaml.safe_dump(config, sort_keys=False)
