@@ -13,15 +13,16 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from rocm_jax_install import console, surroundings
+from rocm_jax_install.base import console
+from rocm_jax_install.building.services import Services
+from rocm_jax_install.env import child_env
 from rocm_jax_install.fetching.cache import Cache
 from rocm_jax_install.host import interpreter
 from rocm_jax_install.manifests import loader
-from rocm_jax_install.prefix import Memory, Prefix
 from rocm_jax_install.python.requirements import as_floors
 from rocm_jax_install.python.resolve import Resolver, ask
 from rocm_jax_install.stages import fixups
-from rocm_jax_install.toolbox import Toolbox
+from rocm_jax_install.state.prefix import Prefix, StateFile
 from sites import python312
 
 FLOORS = "dependencies/requirements/generated_requirements/tpu-requirements.txt"
@@ -31,8 +32,10 @@ LOOK_UP += "print(f('rocm', '_solver', check_version=False))"
 with tempfile.TemporaryDirectory(prefix="rji-pins-") as name, console.step("pins", "checking") as step:
     prefix, site = Prefix(Path(name)), Path(name, "site")
     user = {**os.environ, "SRC_DIR": name}
-    tools = Toolbox(prefix, Memory(prefix), user, rules={}, cache=Cache(prefix.cache, None), offline=False)
-    python = interpreter.describe(python312(), surroundings.clean(user))
+    tools = Services(
+        prefix, StateFile(prefix), user, rules={}, cache=Cache(prefix.cache, None), offline=False
+    )
+    python = interpreter.describe(python312(), child_env.clean(user))
     real = ("maxtext==0.2.3", "jaxlib==0.11.0", "jax-rocm7-pjrt==0.11.0.post1")
     tools.uv.run("pip", "install", "--no-deps", "--python", python.path, "--target", site, *real, step=step)
 

@@ -11,11 +11,11 @@ import tomli
 from packaging.version import Version
 from pydantic import ValidationError
 
-from rocm_jax_install.errors import BadInput, did_you_mean
+from rocm_jax_install.base.errors import BadInput, did_you_mean
+from rocm_jax_install.base.redact import public_url
+from rocm_jax_install.base.text import MIB, read_text
 from rocm_jax_install.manifests.schema import ANY_VERSION, FORMAT, Release
-from rocm_jax_install.redact import public_url
-from rocm_jax_install.stage_names import TENSORFLOW_VARIANTS
-from rocm_jax_install.text import MIB, read_text
+from rocm_jax_install.manifests.stage_names import TENSORFLOW_VARIANTS
 
 SHIPPED = Path(__file__).resolve().parent
 DEFAULT_RELEASE = "v26.5"

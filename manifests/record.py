@@ -6,9 +6,9 @@ from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from rocm_jax_install.errors import BadInput
-from rocm_jax_install.files import write_atomically
-from rocm_jax_install.stage_names import StageName
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.files import write_atomically
+from rocm_jax_install.manifests.stage_names import StageName
 
 FORMAT = 1
 

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
-from rocm_jax_install.redact import is_secret_name
-from rocm_jax_install.stage_names import StageName
+from rocm_jax_install.base.redact import is_secret_name
+from rocm_jax_install.manifests.stage_names import StageName
 
 FORMAT = 1
 ANY_VERSION = "*"

@@ -1,7 +1,7 @@
 """One module for each stage. Planning imports them all, so they load slow libraries late."""
 
-from rocm_jax_install.stage import Stage
-from rocm_jax_install.stage_names import StageName
+from rocm_jax_install.building.stage import Stage
+from rocm_jax_install.manifests.stage_names import StageName
 from rocm_jax_install.stages.jax import Jax
 from rocm_jax_install.stages.jaxreqs import JaxRequirements
 from rocm_jax_install.stages.manifest import Manifest

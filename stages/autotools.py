@@ -6,20 +6,21 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rocm_jax_install import files, runpaths
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base import files
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.redact import public_url
+from rocm_jax_install.building import runpaths
+from rocm_jax_install.building.stage import Stage
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests import schema
 from rocm_jax_install.manifests.record import Activation, Component, Installed
 from rocm_jax_install.manifests.schema import Download
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.redact import public_url
-from rocm_jax_install.stage import Stage
-from rocm_jax_install.store import Entry, Facts, Inputs
+from rocm_jax_install.state.prefix import Generation
+from rocm_jax_install.state.store import Entry, Facts, Inputs
 
 if TYPE_CHECKING:
-    from rocm_jax_install.work import Work
+    from rocm_jax_install.building.build_context import BuildContext
 
 
 class Autotools(Stage):
@@ -30,7 +31,7 @@ class Autotools(Stage):
         spec: schema.Autotools = getattr(self.release, self.name)
         return spec
 
-    def options(self, work: Work) -> list[str]:
+    def options(self, work: BuildContext) -> list[str]:
         raise NotImplementedError
 
     def downloads(self) -> list[Download]:
@@ -51,7 +52,7 @@ class Autotools(Stage):
     def check(self, generation: Generation, record: Installed) -> str | None:
         return None if (generation.path / self.name / "lib").is_dir() else "its libraries are gone"
 
-    def fetch(self, work: Work, step: Step) -> None:
+    def fetch(self, work: BuildContext, step: Step) -> None:
         source, archive = work.folder(self) / "source", self.spec.archive
         if source.exists():
             self._fetched = work.tools.downloader.fetch(archive.url, archive.sha256, step)
@@ -59,7 +60,7 @@ class Autotools(Stage):
             with files.staged(source) as temporary:
                 self._fetched = work.tools.downloader.unpack(archive.url, archive.sha256, temporary, step)
 
-    def build(self, work: Work, step: Step, out: Path) -> Facts:
+    def build(self, work: BuildContext, step: Step, out: Path) -> Facts:
         folder, env = work.folder(self), work.build_variables(self)
         configure = next((folder / "source").glob("*/configure"), None)
         if configure is None:
@@ -82,7 +83,7 @@ class Autotools(Stage):
         runpaths.relocate_tree(out, work.relocation(self.name, places), env, step)
         return self._fetched.facts()
 
-    def place(self, work: Work, entry: Entry | None) -> None:
+    def place(self, work: BuildContext, entry: Entry | None) -> None:
         """A real folder in the generation, so that $ORIGIN reaches its neighbours."""
         assert entry is not None
         files.link_tree(entry.tree, work.generation.path / self.name)
@@ -94,7 +95,7 @@ class Autotools(Stage):
         home = generation.path / self.name
         return Activation(paths={"PATH": [str(home / "bin")], "LD_LIBRARY_PATH": [str(home / "lib")]})
 
-    def components(self, work: Work, entry: Entry | None) -> dict[str, Component]:
+    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
         assert entry is not None
         how = {"version": self.spec.version, "route": "source", "reason": "it is configured for this ROCm"}
         return {self.name: Component.model_validate(entry.facts | how)}

@@ -5,14 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rocm_jax_install import files, runpaths
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import Failure
-from rocm_jax_install.stage import Stage
-from rocm_jax_install.store import Inputs
+from rocm_jax_install.base import files
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.building import runpaths
+from rocm_jax_install.building.stage import Stage
+from rocm_jax_install.state.store import Inputs
 
 if TYPE_CHECKING:
-    from rocm_jax_install.work import Work
+    from rocm_jax_install.building.build_context import BuildContext
 
 
 def only_wheel(folder: Path, pattern: str = "*.whl") -> Path:
@@ -38,7 +39,9 @@ class JaxExtension(Stage):
             "pybind11": pybind11.version if pybind11 else "",
         }
 
-    def build_wheel(self, work: Work, step: Step, source: Path, variables: dict[str, str], out: Path) -> str:
+    def build_wheel(
+        self, work: BuildContext, step: Step, source: Path, variables: dict[str, str], out: Path
+    ) -> str:
         """Run setup.py in the throwaway venv. Returns the digest of the wheel that it leaves in `out`."""
         venv = work.folder(self) / "venv"
         env = work.build_variables(self) | variables

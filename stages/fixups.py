@@ -6,9 +6,9 @@ Each checks that it applies before it writes, and replaces files by rename, as t
 import re
 from pathlib import Path
 
-from rocm_jax_install import files
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base import files
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.manifests.schema import Release
 from rocm_jax_install.python import site
 

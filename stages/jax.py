@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from rocm_jax_install.building.stage import Stage
 from rocm_jax_install.manifests.loader import canonical
 from rocm_jax_install.manifests.record import Component
-from rocm_jax_install.stage import Stage
 from rocm_jax_install.stages import fixups
-from rocm_jax_install.store import Entry
+from rocm_jax_install.state.store import Entry
 
 if TYPE_CHECKING:
-    from rocm_jax_install.work import Work
+    from rocm_jax_install.building.build_context import BuildContext
 
 
 class Jax(Stage):
@@ -27,7 +27,7 @@ class Jax(Stage):
     def settings(self) -> dict[str, str]:
         return super().settings() | fixups.setting(self.release, "plugin_names", "flaxlib_source")
 
-    def finish(self, work: Work, entry: Entry | None) -> None:
+    def finish(self, work: BuildContext, entry: Entry | None) -> None:
         site_packages, switched_on = work.generation.site_packages, self.release.fixups
         if switched_on.plugin_names or switched_on.flaxlib_source:
             with work.tools.step(self.name, "applying fix-ups") as step:
@@ -41,6 +41,6 @@ class Jax(Stage):
         extensions = [f"{package}.rocm_plugin_extension" for package in self._plugin_packages()]
         return ["jax", *(["flax"] if "flax" in self.pins() else []), *extensions]
 
-    def components(self, work: Work, entry: Entry | None) -> dict[str, Component]:
+    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
         names = ["jax", "jaxlib", *(self.release.jax.plugin.names if self.release.jax.plugin else [])]
         return {canonical(name): work.package_component(name) for name in names}

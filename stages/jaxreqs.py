@@ -1,6 +1,6 @@
 """What Primus would otherwise install at launch, and the pins that AMD's image applies last."""
 
-from rocm_jax_install.stage import Stage
+from rocm_jax_install.building.stage import Stage
 
 
 class JaxRequirements(Stage):

@@ -8,17 +8,17 @@ import re
 import shutil
 from pathlib import Path
 
-from rocm_jax_install import files, process
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import BadInput, Failure
-from rocm_jax_install.store import Facts
-from rocm_jax_install.work import Work
+from rocm_jax_install.base import files, process
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import BadInput, Failure
+from rocm_jax_install.building.build_context import BuildContext
+from rocm_jax_install.state.store import Facts
 
 VARIABLE = "PRIMUS_TF_LLVM_ARCHIVE"
 _PINS = "third_party/xla/third_party/llvm/workspace.bzl"
 
 
-def provide(work: Work, repository: str, folder: Path, step: Step) -> Facts:
+def provide(work: BuildContext, repository: str, folder: Path, step: Step) -> Facts:
     """Put `<commit>.tar.gz` into the build's distdir. Returns what to record about it."""
     # As committed: an earlier attempt may have rewritten the digest in this scratch checkout.
     pins = work.tools.git.read(folder / "source", "HEAD", _PINS) or ""
@@ -52,7 +52,7 @@ def _put(source: Path, archive: Path) -> None:
         shutil.copyfile(source, temporary)
 
 
-def _from_git(work: Work, repository: str, commit: str, archive: Path, step: Step) -> None:
+def _from_git(work: BuildContext, repository: str, commit: str, archive: Path, step: Step) -> None:
     clone = archive.parent.parent / "llvm"
     files.remove(clone)
     try:

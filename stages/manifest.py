@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rocm_jax_install import files
+from rocm_jax_install.base import files
+from rocm_jax_install.building.stage import Stage
 from rocm_jax_install.manifests.record import Installed
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.stage import Stage
+from rocm_jax_install.state.prefix import Generation
 
 if TYPE_CHECKING:
     pass

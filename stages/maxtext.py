@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING
 
 import tomli
 
-from rocm_jax_install import files
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import BadInput, Failure
+from rocm_jax_install.base import files
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import BadInput, Failure
+from rocm_jax_install.base.text import read_text
+from rocm_jax_install.building.stage import Stage
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests import schema
 from rocm_jax_install.manifests.record import Component, Installed, Package
 from rocm_jax_install.manifests.schema import Source
-from rocm_jax_install.prefix import Generation
+from rocm_jax_install.manifests.stage_names import TENSORFLOW_VARIANTS
 from rocm_jax_install.python import site
-from rocm_jax_install.stage import Stage
-from rocm_jax_install.stage_names import TENSORFLOW_VARIANTS
 from rocm_jax_install.stages import fixups
-from rocm_jax_install.store import Entry
-from rocm_jax_install.text import read_text
+from rocm_jax_install.state.prefix import Generation
+from rocm_jax_install.state.store import Entry
 
 if TYPE_CHECKING:
+    from rocm_jax_install.building.build_context import BuildContext
     from rocm_jax_install.python.requirements import Wanted
-    from rocm_jax_install.work import Work
 
 
 # What MaxText's own `install_pre_train_extra_deps --with-tf` reads.
@@ -80,7 +80,7 @@ class MaxText(Stage):
             else None
         )
 
-    def _read(self, work: Work, path: str, *, required: bool = True) -> str:
+    def _read(self, work: BuildContext, path: str, *, required: bool = True) -> str:
         folder, text = self._folder(), None
         assert folder is not None
         if not self.target.own_maxtext:
@@ -91,7 +91,7 @@ class MaxText(Stage):
             raise Failure(f"{folder} has no {path}", hint="The manifest's [maxtext] table names that file.")
         return text or ""
 
-    def prepare(self, work: Work) -> Wanted:
+    def prepare(self, work: BuildContext) -> Wanted:
         from rocm_jax_install.python.requirements import Wanted, as_floors, as_written
 
         if not self.spec.requirements:
@@ -110,7 +110,7 @@ class MaxText(Stage):
         wanted.add(as_written("\n".join([*backend, "editables"]), "pyproject.toml"))
         return wanted
 
-    def finish(self, work: Work, entry: Entry | None) -> None:
+    def finish(self, work: BuildContext, entry: Entry | None) -> None:
         if (folder := self._folder()) is None:
             return
         with work.tools.step(self.name, f"installing {folder} as editable") as step:
@@ -136,7 +136,7 @@ class MaxText(Stage):
         has_trainer = folder is None or (folder / "src" / f"{_TRAINER.replace('.', '/')}.py").exists()
         return ["maxtext", _TRAINER] if has_trainer else ["maxtext"]
 
-    def components(self, work: Work, entry: Entry | None) -> dict[str, Component]:
+    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
         if not self.spec.source:
             return {"maxtext": work.package_component("maxtext")}
         if own := self.target.own_maxtext:
@@ -152,6 +152,6 @@ class MaxText(Stage):
             )
         }
 
-    def export(self, work: Work, step: Step, entry: Entry | None) -> None:
+    def export(self, work: BuildContext, step: Step, entry: Entry | None) -> None:
         for source in self.sources():
             work.pristine_checkout("maxtext", source, (), step)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rocm_jax_install import files
+from rocm_jax_install.base import files
 from rocm_jax_install.stages.autotools import Autotools
 from rocm_jax_install.stages.ucx import Ucx
-from rocm_jax_install.store import Inputs
+from rocm_jax_install.state.store import Inputs
 
 if TYPE_CHECKING:
-    from rocm_jax_install.work import Work
+    from rocm_jax_install.building.build_context import BuildContext
 
 
 class OpenMpi(Autotools):
@@ -22,5 +22,5 @@ class OpenMpi(Autotools):
         ucx = {name: value for name, value in Ucx(self.target).inputs().items() if name != "glibc"}
         return {**super().inputs(), "ucx": files.key_of(ucx)}
 
-    def options(self, work: Work) -> list[str]:
+    def options(self, work: BuildContext) -> list[str]:
         return [f"--with-ucx={work.steady_path('ucx')}"]

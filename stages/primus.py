@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rocm_jax_install import files
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base import files
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.building.stage import Stage
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests import schema
 from rocm_jax_install.manifests.record import Component, Installed
 from rocm_jax_install.manifests.schema import Source
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.stage import Stage
-from rocm_jax_install.store import Entry
+from rocm_jax_install.state.prefix import Generation
+from rocm_jax_install.state.store import Entry
 
 if TYPE_CHECKING:
+    from rocm_jax_install.building.build_context import BuildContext
     from rocm_jax_install.python.requirements import Wanted
-    from rocm_jax_install.work import Work
 
 
 class Primus(Stage):
@@ -46,7 +46,7 @@ class Primus(Stage):
     def check(self, generation: Generation, record: Installed) -> str | None:
         return None if (generation.path / "Primus").exists() else "its checkout is gone"
 
-    def prepare(self, work: Work) -> Wanted | None:
+    def prepare(self, work: BuildContext) -> Wanted | None:
         from rocm_jax_install.python.requirements import as_written
 
         folder = work.checkout("Primus", self.spec.source, self.spec.submodules, self.spec.folders)
@@ -58,7 +58,7 @@ class Primus(Stage):
             raise Failure(f"{folder} has no {self.spec.requirements}")
         return as_written(text, self.spec.requirements)
 
-    def components(self, work: Work, entry: Entry | None) -> dict[str, Component]:
+    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
         facts = work.source_facts(self.spec.source)
         return {
             "primus": Component.model_validate(
@@ -66,5 +66,5 @@ class Primus(Stage):
             )
         }
 
-    def export(self, work: Work, step: Step, entry: Entry | None) -> None:
+    def export(self, work: BuildContext, step: Step, entry: Entry | None) -> None:
         work.pristine_checkout("Primus", self.spec.source, self.spec.submodules, step, self.spec.folders)

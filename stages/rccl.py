@@ -8,21 +8,22 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rocm_jax_install import files, runpaths
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base import files
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.building import runpaths
+from rocm_jax_install.building.stage import Stage
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests import schema
 from rocm_jax_install.manifests.record import Component, Installed
 from rocm_jax_install.manifests.schema import Source
-from rocm_jax_install.prefix import Generation
 from rocm_jax_install.python import site
-from rocm_jax_install.stage import Stage
 from rocm_jax_install.stages.rocm import DEVEL, is_whole
-from rocm_jax_install.store import Entry, Facts, Inputs
+from rocm_jax_install.state.prefix import Generation
+from rocm_jax_install.state.store import Entry, Facts, Inputs
 
 if TYPE_CHECKING:
-    from rocm_jax_install.work import Work
+    from rocm_jax_install.building.build_context import BuildContext
 
 
 LIBRARY = "lib/librccl.so.1"
@@ -86,11 +87,11 @@ class Rccl(Stage):
     def is_intact(self, entry: Entry) -> bool:
         return _is_built(entry.tree / os.path.basename(LIBRARY), entry)
 
-    def fetch(self, work: Work, step: Step) -> None:
+    def fetch(self, work: BuildContext, step: Step) -> None:
         work.fetch_source(self, self.spec.source, step, only=self.spec.directory)
         work.make_build_venv(self, step, with_jax=False)
 
-    def build(self, work: Work, step: Step, out: Path) -> Facts:
+    def build(self, work: BuildContext, step: Step, out: Path) -> Facts:
         project = work.folder(self) / "source" / self.spec.directory
         output, env = project / "build/release", work.build_variables(self)
         # Not the guide's -l, which drops the kernels that this node's own GPU does not use.
@@ -105,7 +106,7 @@ class Rccl(Stage):
         runpaths.relocate_tree(out, work.relocation(home, {}), env, step)
         return {**work.source_facts(self.spec.source), "sha256": files.sha256_of(library)}
 
-    def finish(self, work: Work, entry: Entry | None) -> None:
+    def finish(self, work: BuildContext, entry: Entry | None) -> None:
         assert entry is not None
         generation, built = work.generation, entry.tree
         work.overlaid.append(generation.rocm / LIBRARY)
@@ -132,7 +133,7 @@ class Rccl(Stage):
                 view = work.tools.store.create(VIEW, inputs, make_view)
         files.link_relative(generation.rocm, view.tree)
 
-    def components(self, work: Work, entry: Entry | None) -> dict[str, Component]:
+    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
         assert entry is not None
         how = {"route": "source", "digest_source": "built", "reason": "it replaces the RCCL that ROCm ships"}
         return {"rccl": Component.model_validate(entry.facts | how)}

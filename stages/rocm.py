@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rocm_jax_install import console, files, process
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base import console, files, process
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.redact import public_url
+from rocm_jax_install.building.stage import Stage
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests import schema
 from rocm_jax_install.manifests.record import Component, Installed
 from rocm_jax_install.manifests.schema import Download
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.redact import public_url
-from rocm_jax_install.stage import Stage
 from rocm_jax_install.stages import fixups
-from rocm_jax_install.store import Entry, Facts, Inputs
+from rocm_jax_install.state.prefix import Generation
+from rocm_jax_install.state.store import Entry, Facts, Inputs
 
 if TYPE_CHECKING:
-    from rocm_jax_install.work import Work
+    from rocm_jax_install.building.build_context import BuildContext
 
 
 DEVEL = "_rocm_sdk_devel"
@@ -81,7 +81,7 @@ class Rocm(Stage):
     def is_intact(self, entry: Entry) -> bool:
         return is_whole(entry.tree)
 
-    def fetch(self, work: Work, step: Step) -> None:
+    def fetch(self, work: BuildContext, step: Step) -> None:
         """Only makes sure that the tarball is there: `build` streams it while others compile."""
         from rocm_jax_install.fetching.network import Gone
 
@@ -102,7 +102,7 @@ class Rocm(Stage):
             self._tarball = whole
             work.tools.network.size_of(whole.url)
 
-    def build(self, work: Work, step: Step, out: Path) -> Facts:
+    def build(self, work: BuildContext, step: Step, out: Path) -> Facts:
         fetched = work.tools.downloader.unpack(self._tarball.url, self._tarball.sha256, out, step)
         if lacking := _lacking(out, [*_ESSENTIALS, *_ALSO_EXPECTED, ".info/version"]):
             raise Failure(f"{fetched.url} is not a whole ROCm: it lacks {', '.join(lacking)}")
@@ -121,7 +121,7 @@ class Rocm(Stage):
     def _lacking_kernels(self, tree: Path) -> list[str]:
         return _lacking(tree, [f".kpack/blas_lib_{target}.kpack" for target in self.target.arch])
 
-    def place(self, work: Work, entry: Entry | None) -> None:
+    def place(self, work: BuildContext, entry: Entry | None) -> None:
         if entry:
             files.link_relative(work.generation.rocm, entry.tree)
             return
@@ -142,13 +142,13 @@ class Rocm(Stage):
     def places(self, generation: Generation) -> dict[str, str]:
         return {"rocm": str(generation.site_packages / DEVEL if self.spec.wheels else generation.rocm)}
 
-    def components(self, work: Work, entry: Entry | None) -> dict[str, Component]:
+    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
         if entry:
             return {"rocm": Component.model_validate({**entry.facts, "route": "prebuilt"})}
         assert self.spec.wheels is not None
         return {"rocm": work.package_component(self.spec.wheels.names[0], "from the rocm-sdk wheels")}
 
-    def export(self, work: Work, step: Step, entry: Entry | None) -> None:
+    def export(self, work: BuildContext, step: Step, entry: Entry | None) -> None:
         """The tarball is far smaller than its tree."""
         if entry:
             pinned = entry.facts["sha256"] if entry.facts["digest_source"] == "pinned" else None

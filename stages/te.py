@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
-from rocm_jax_install import files
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base import files
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.building.target import Target
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests import schema
 from rocm_jax_install.manifests.loader import canonical
 from rocm_jax_install.manifests.record import Activation, Component, Installed, Route, StageState
 from rocm_jax_install.manifests.schema import PinTable, Source
-from rocm_jax_install.prefix import Generation
 from rocm_jax_install.stages import fixups
 from rocm_jax_install.stages.extension import JaxExtension
-from rocm_jax_install.store import Entry, Facts, Inputs
-from rocm_jax_install.target import Target
+from rocm_jax_install.state.prefix import Generation
+from rocm_jax_install.state.store import Entry, Facts, Inputs
 
 if TYPE_CHECKING:
+    from rocm_jax_install.building.build_context import BuildContext
     from rocm_jax_install.fetching.download import Downloader
-    from rocm_jax_install.work import Work
 
 
 PREBUILT, REQUESTED, HOST, UNLISTED = "prebuilt", "source-requested", "source-host", "source-unlisted"
@@ -151,7 +151,7 @@ class TransformerEngine(JaxExtension):
     def _why_source(self) -> str:
         return "; ".join(filter(None, [self.target.te_source_reason, self.spec.source_note]))
 
-    def fetch(self, work: Work, step: Step) -> None:
+    def fetch(self, work: BuildContext, step: Step) -> None:
         from rocm_jax_install.fetching import archive
         from rocm_jax_install.python import index
 
@@ -166,7 +166,7 @@ class TransformerEngine(JaxExtension):
             archive.unpack(files.read_blocks(self._extension.path), work.folder(self) / "sdist", found.url)
         work.make_build_venv(self, step, with_jax=True)
 
-    def build(self, work: Work, step: Step, out: Path) -> Facts:
+    def build(self, work: BuildContext, step: Step, out: Path) -> Facts:
         variables = {"USE_ROCM": "1", "NVTE_FRAMEWORK": "jax", "NVTE_USE_ROCM": "1"}
         if self.from_source:
             source = work.folder(self) / "source"
@@ -190,7 +190,7 @@ class TransformerEngine(JaxExtension):
         source = next((work.folder(self) / "sdist").iterdir())
         return {**facts, "sha256": self.build_wheel(work, step, source, variables, out)}
 
-    def finish(self, work: Work, entry: Entry | None) -> None:
+    def finish(self, work: BuildContext, entry: Entry | None) -> None:
         cores = [canonical(name) for name in self.spec.core.names if canonical(name) != "transformer-engine"]
         if self.release.fixups.te_core_name and not self.from_source:
             with work.tools.step(self.name, "applying fix-ups") as step:
@@ -205,7 +205,7 @@ class TransformerEngine(JaxExtension):
     def imports(self) -> list[str]:
         return ["transformer_engine.jax"]
 
-    def components(self, work: Work, entry: Entry | None) -> dict[str, Component]:
+    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
         assert entry is not None
         if self.from_source:
             built = work.package_component(

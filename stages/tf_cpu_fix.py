@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
+from rocm_jax_install.building.stage import Stage
 from rocm_jax_install.manifests.record import Component, Installed
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.stage import Stage
-from rocm_jax_install.stage_names import StageName
-from rocm_jax_install.store import Entry
+from rocm_jax_install.manifests.stage_names import StageName
+from rocm_jax_install.state.prefix import Generation
+from rocm_jax_install.state.store import Entry
 
 if TYPE_CHECKING:
-    from rocm_jax_install.work import Work
+    from rocm_jax_install.building.build_context import BuildContext
 
 
 class TensorFlowWheel(Stage):
@@ -27,7 +27,7 @@ class TensorFlowWheel(Stage):
     def imports(self) -> list[str]:
         return ["tensorflow", *(["tensorflow_text"] if "tensorflow-text" in self.pins() else [])]
 
-    def components(self, work: Work, entry: Entry | None) -> dict[str, Component]:
+    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
         return {
             "tensorflow": work.package_component("tensorflow-cpu", "tf_cpu_fix takes the released CPU wheel")
         }

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rocm_jax_install import files, process, runpaths
-from rocm_jax_install.console import Step
+from rocm_jax_install.base import files, process
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.building import runpaths
 from rocm_jax_install.host import resources
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests import schema
@@ -15,11 +16,11 @@ from rocm_jax_install.manifests.record import Component
 from rocm_jax_install.manifests.schema import Download, Source
 from rocm_jax_install.stages.extension import only_wheel
 from rocm_jax_install.stages.tf_cpu_fix import TensorFlowWheel
-from rocm_jax_install.store import Entry, Facts, Inputs
+from rocm_jax_install.state.store import Entry, Facts, Inputs
 
 if TYPE_CHECKING:
+    from rocm_jax_install.building.build_context import BuildContext
     from rocm_jax_install.python.requirements import Wanted
-    from rocm_jax_install.work import Work
 
 
 _WHEELS = "bazel-bin/tensorflow/tools/pip_package/wheel_house"
@@ -59,13 +60,13 @@ class TensorFlowSource(TensorFlowWheel):
             ("git", "g++", "zip", "unzip", "xxd"), ("C++ headers",), disk_gb=1, scratch_gb=40, memory_gb=16
         )
 
-    def prepare(self, work: Work) -> Wanted:
+    def prepare(self, work: BuildContext) -> Wanted:
         from rocm_jax_install.python.requirements import Wanted
 
         # The released wheel of the same version says which dependencies ours has.
         return Wanted(built=["tensorflow-cpu"])
 
-    def fetch(self, work: Work, step: Step) -> None:
+    def fetch(self, work: BuildContext, step: Step) -> None:
         from rocm_jax_install.stages import llvm_archive
 
         folder, bazelisk = work.folder(self), self.downloads()[0]
@@ -77,7 +78,7 @@ class TensorFlowSource(TensorFlowWheel):
         if self.release.fixups.llvm_archive and self.spec.llvm_repository:
             self._facts |= llvm_archive.provide(work, self.spec.llvm_repository, folder, step)
 
-    def build(self, work: Work, step: Step, out: Path) -> Facts:
+    def build(self, work: BuildContext, step: Step, out: Path) -> Facts:
         folder = work.folder(self)
         source = folder / "source"
         env = work.build_variables(self)
@@ -103,7 +104,7 @@ class TensorFlowSource(TensorFlowWheel):
         built = runpaths.relocate_wheel(wheel, out, relocation, env, step)
         return {**work.source_facts(self.sources()[0]), **self._facts, "sha256": files.sha256_of(built)}
 
-    def components(self, work: Work, entry: Entry | None) -> dict[str, Component]:
+    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
         assert entry is not None
         reason = "the released wheel's LLVM clashes with ROCm's"
         built = work.package_component("tensorflow-cpu", reason).model_copy(

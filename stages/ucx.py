@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rocm_jax_install.stages.autotools import Autotools
 
 if TYPE_CHECKING:
-    from rocm_jax_install.work import Work
+    from rocm_jax_install.building.build_context import BuildContext
 
 
 class Ucx(Autotools):
@@ -15,6 +15,6 @@ class Ucx(Autotools):
     summary = "UCX with ROCm support, for MPI programs"
     needs = ("rocm",)
 
-    def options(self, work: Work) -> list[str]:
+    def options(self, work: BuildContext) -> list[str]:
         # Its configure would otherwise take up a Go or Java that it happens to find, and fetch modules.
         return [f"--with-rocm={work.steady_path('rocm')}", "--without-go", "--without-java"]

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rocm_jax_install import files
+from rocm_jax_install.base import files
+from rocm_jax_install.base.text import MIB, read_text
+from rocm_jax_install.building.stage import Stage
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.record import Activation, Component, Installed
-from rocm_jax_install.prefix import Generation
 from rocm_jax_install.python import site
-from rocm_jax_install.stage import Stage
-from rocm_jax_install.store import Entry
-from rocm_jax_install.text import MIB, read_text
+from rocm_jax_install.state.prefix import Generation
+from rocm_jax_install.state.store import Entry
 
 if TYPE_CHECKING:
-    from rocm_jax_install.work import Work
+    from rocm_jax_install.building.build_context import BuildContext
 
 
 class Venv(Stage):
@@ -61,7 +61,7 @@ class Venv(Stage):
             unset=["PYTHONHOME"],
         )
 
-    def components(self, work: Work, entry: Entry | None) -> dict[str, Component]:
+    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
         python = self.target.python
         assert python.path is not None
         origin = (

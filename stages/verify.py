@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rocm_jax_install.stage import Stage
+from rocm_jax_install.building.stage import Stage
 
 if TYPE_CHECKING:
     pass

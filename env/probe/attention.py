@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .measure import Array, Device, judge, timed, worst_error
-from .report import Outcome, describe
+from .report import CheckResult, describe
 
 TOLERANCE = 3e-2
 RESULTS = ("output", "dq", "dk", "dv")
@@ -45,7 +45,7 @@ def with_gradients(attend: Callable[..., Array]) -> Any:
     return jax.jit(both_passes)
 
 
-def run_and_judge(kernel: Callable[..., Any], device: Device, on_gpu: bool) -> Outcome:
+def run_and_judge(kernel: Callable[..., Any], device: Device, on_gpu: bool) -> CheckResult:
     operands, references = problem(on_gpu)
     results, seconds = timed(kernel, *jax.device_put(list(operands), device), on_gpu=on_gpu)
     errors = [worst_error(*pair, axis=(1, 3)) for pair in zip(results, references, strict=True)]
@@ -57,7 +57,7 @@ def run_and_judge(kernel: Callable[..., Any], device: Device, on_gpu: bool) -> O
     return judge(what, errors[worst], TOLERANCE, tflops=flops / seconds / 1e12)
 
 
-def check_jax_attention(device: Device, on_gpu: bool) -> Outcome:
+def check_jax_attention(device: Device, on_gpu: bool) -> CheckResult:
     attend = partial(jax.nn.dot_product_attention, is_causal=True, implementation="xla")
     return run_and_judge(with_gradients(attend), device, on_gpu)
 
@@ -79,12 +79,12 @@ def lower_fused_attention(device: Device, on_gpu: bool) -> Any:
         return with_gradients(partial(layer.apply, {})).lower(*jax.device_put(list(operands), device))
 
 
-def check_fused_attention(device: Device, on_gpu: bool) -> Outcome:
+def check_fused_attention(device: Device, on_gpu: bool) -> CheckResult:
     """Trouble up to lowering may be our use of an unconfirmed API, and warns. A kernel's fault fails."""
     try:
         lowered = lower_fused_attention(device, on_gpu)
     except Exception as error:
-        return Outcome("warning", f"TransformerEngine's attention could not be called: {describe(error)}")
+        return CheckResult("warning", f"TransformerEngine's attention could not be called: {describe(error)}")
     outcome = run_and_judge(lowered.compile(), device, on_gpu)
     hlo = lowered.as_text()
     missing = " or ".join(call for call in FUSED_CALLS if call not in hlo)

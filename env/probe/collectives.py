@@ -5,7 +5,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .measure import Array, Device, timed
-from .report import Outcome
+from .report import CheckResult
 
 
 def sum_over(devices: list[Device], local_rows: list[Array], on_gpu: bool) -> tuple[list[Array], float]:
@@ -23,7 +23,7 @@ def sum_over(devices: list[Device], local_rows: list[Array], on_gpu: bool) -> tu
     return [by_device[device] for device in local], seconds
 
 
-def check_all_reduce(devices: list[Device], on_gpu: bool) -> Outcome:
+def check_all_reduce(devices: list[Device], on_gpu: bool) -> CheckResult:
     count = len(devices)
     # Small whole numbers, so the sum is exact in any order. They vary by position and by device.
     pattern: Array = np.resize(np.arange(251, dtype=np.float32), 2**26 if on_gpu else 2**18)
@@ -35,9 +35,11 @@ def check_all_reduce(devices: list[Device], on_gpu: bool) -> Outcome:
     bus_gbps = pattern.nbytes / seconds * 2 * (count - 1) / count / 1e9
     metrics = {"bus_gbps": bus_gbps, "devices": count, "bytes": pattern.nbytes}
     if wrong:
-        return Outcome(
+        return CheckResult(
             "failed", f"the sum over {count} devices is wrong on device {', '.join(wrong)}", metrics
         )
     if count == 1:
-        return Outcome("passed", "one device, so nothing crossed a link", metrics)
-    return Outcome("passed", f"{count} devices, {pattern.nbytes >> 20} MiB, bus {bus_gbps:.1f} GB/s", metrics)
+        return CheckResult("passed", "one device, so nothing crossed a link", metrics)
+    return CheckResult(
+        "passed", f"{count} devices, {pattern.nbytes >> 20} MiB, bus {bus_gbps:.1f} GB/s", metrics
+    )

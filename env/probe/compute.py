@@ -11,7 +11,7 @@ from . import attention, kernels
 from .collectives import check_all_reduce
 from .distributed import check_across_nodes
 from .libraries import check_libraries
-from .report import GPU_TAKEN, GpusUnavailable, Outcome, Report, describe
+from .report import GPU_TAKEN, CheckResult, GpusUnavailable, Report, describe
 from .spec import Spec
 from .training import check_training
 
@@ -19,7 +19,7 @@ KFD = "/dev/kfd"
 
 
 def check_compute(spec: Spec, report: Report) -> None:
-    def check(name: str, run: Callable[[], Outcome], device: int | None = None) -> Outcome:
+    def check(name: str, run: Callable[[], CheckResult], device: int | None = None) -> CheckResult:
         return report.check(name, partial(unless_gpus_are_taken, spec, run), device)
 
     # A wrong count leaves devices worth checking. A wrong backend does not.
@@ -50,7 +50,7 @@ def check_compute(spec: Spec, report: Report) -> None:
         check("train", partial(check_training, spec))
 
 
-def unless_gpus_are_taken(spec: Spec, run: Callable[[], Outcome]) -> Outcome:
+def unless_gpus_are_taken(spec: Spec, run: Callable[[], CheckResult]) -> CheckResult:
     """Another job can fill the GPUs at any moment, and no check needs more than a few GB."""
     try:
         return run()
@@ -60,24 +60,24 @@ def unless_gpus_are_taken(spec: Spec, run: Callable[[], Outcome]) -> Outcome:
         raise
 
 
-def check_backend(spec: Spec) -> Outcome:
+def check_backend(spec: Spec) -> CheckResult:
     try:
         devices = jax.local_devices()
     except RuntimeError as error:
         if "not in the list of known backends" in str(error):
-            return Outcome("failed", f"JAX's {spec.platform} plugin is missing or did not load: {error}")
+            return CheckResult("failed", f"JAX's {spec.platform} plugin is missing or did not load: {error}")
         if spec.platform == "rocm" and os.path.exists(KFD) and not os.access(KFD, os.R_OK | os.W_OK):
             raise GpusUnavailable(f"this user may not open {KFD}") from error
         raise
     kinds = ", ".join(sorted({device.device_kind for device in devices}))
     if devices != devices_of(spec.platform):
-        return Outcome("failed", f"JAX runs on {devices[0].platform} ({kinds}), not on {spec.platform}")
+        return CheckResult("failed", f"JAX runs on {devices[0].platform} ({kinds}), not on {spec.platform}")
     for device in devices:
         jax.device_put(0.0, device).block_until_ready()
     found = f"{spec.platform} backend, {len(devices)} × {kinds}"
     if spec.devices not in (None, len(devices)):
-        return Outcome("failed", f"{found}, but {spec.devices} expected", {"devices": len(devices)})
-    return Outcome("passed", found, {"devices": len(devices)})
+        return CheckResult("failed", f"{found}, but {spec.devices} expected", {"devices": len(devices)})
+    return CheckResult("passed", found, {"devices": len(devices)})
 
 
 def devices_of(platform: str) -> Any:

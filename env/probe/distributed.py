@@ -16,14 +16,14 @@ from jax.experimental.multihost_utils import process_allgather
 
 from .child import run_python
 from .collectives import check_all_reduce
-from .report import Outcome
+from .report import CheckResult
 from .spec import Cluster, Spec
 
 # For starting Python, compiling and the transfers, on top of the wait for the other nodes.
 WORKING_SECONDS = 120
 
 
-def check_across_nodes(spec: Spec, cluster: Cluster) -> Outcome:
+def check_across_nodes(spec: Spec, cluster: Cluster) -> CheckResult:
     result = Path(f"rank-{cluster.rank}.json").resolve()
     program = str(Path(__file__).with_name("__main__.py"))
     limit = cluster.timeout + WORKING_SECONDS
@@ -35,10 +35,10 @@ def check_across_nodes(spec: Spec, cluster: Cluster) -> Outcome:
     try:
         rank = run_python(program, "--rank", str(spec.path), str(result), variables=variables, timeout=limit)
     except subprocess.TimeoutExpired:
-        return Outcome("failed", f"{where}: no result within {limit:.0f} s")
+        return CheckResult("failed", f"{where}: no result within {limit:.0f} s")
     if rank.code:
-        return Outcome("failed", f"{where}: {rank.cause}")
-    return Outcome(**json.loads(result.read_bytes()))
+        return CheckResult("failed", f"{where}: {rank.cause}")
+    return CheckResult(**json.loads(result.read_bytes()))
 
 
 def run_rank(spec: Spec, cluster: Cluster, result: Path) -> None:
@@ -55,6 +55,6 @@ def run_rank(spec: Spec, cluster: Cluster, result: Path) -> None:
     outcome = check_all_reduce(jax.devices(), spec.on_gpu)
     if jax.device_count() != expected:
         detail = f"{cluster.processes} nodes have {jax.device_count()} devices, but {expected} expected"
-        outcome = Outcome("failed", detail, outcome.metrics)
+        outcome = CheckResult("failed", detail, outcome.metrics)
     result.write_text(json.dumps(asdict(outcome)))
     jax.distributed.shutdown()

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from .child import Exit, run_python
-from .report import GPU_TAKEN, Outcome, Report
+from .report import GPU_TAKEN, CheckResult, Report
 from .spec import Spec
 
 # TransformerEngine asks HIP about device 0 while it is imported, and a module may ask JAX for its devices.
@@ -42,33 +42,33 @@ def import_in_worker(spec: Spec, *modules: str) -> Exit:
     return run_python("-c", f"import os, {', '.join(modules)}; os._exit(0)", variables=variables)
 
 
-def check_import(spec: Spec, module: str) -> Outcome:
+def check_import(spec: Spec, module: str) -> CheckResult:
     worker = import_in_worker(spec, module)
     if worker.code == 0:
-        return Outcome("passed", f"{module} imports")
+        return CheckResult("passed", f"{module} imports")
     no_gpu = not spec.compute and NO_GPU.search(worker.cause)
     if not worker.loader_error and (no_gpu or (spec.on_gpu and GPU_TAKEN.search(worker.cause))):
-        return Outcome("warning", f"{module} needs a usable GPU to import: {worker.cause}")
+        return CheckResult("warning", f"{module} needs a usable GPU to import: {worker.cause}")
     if module == "tensorflow_text" and spec.tensorflow_from_source:
         # AMD's own image has this fault, and trains on synthetic and Grain data all the same.
-        return Outcome("warning", f"tensorflow_text does not load beside this TensorFlow: {worker.cause}")
-    return Outcome("failed", worker.cause)
+        return CheckResult("warning", f"tensorflow_text does not load beside this TensorFlow: {worker.cause}")
+    return CheckResult("failed", worker.cause)
 
 
-def check_tensorflow_after_jax(spec: Spec) -> Outcome:
+def check_tensorflow_after_jax(spec: Spec) -> CheckResult:
     """Import in the order of MaxText's data workers, where TensorFlow's LLVM can clash with ROCm's."""
     worker = import_in_worker(spec, "jax", "tensorflow")
     if worker.code == 0:
-        return Outcome("passed", "tensorflow imports after jax in a spawned worker")
-    return Outcome(
+        return CheckResult("passed", "tensorflow imports after jax in a spawned worker")
+    return CheckResult(
         "failed" if spec.tensorflow_from_source else "warning",
         f"a data worker that imports tensorflow after jax dies: {worker.cause}",
     )
 
 
-def check_xla_flags() -> Outcome:
+def check_xla_flags() -> CheckResult:
     """Starting any backend parses the flags of all, and an unknown flag aborts."""
     worker = run_python("-c", "import jax; jax.devices()", variables={"JAX_PLATFORMS": "cpu"})
     if worker.code == 0:
-        return Outcome("passed", "jaxlib accepts XLA_FLAGS")
-    return Outcome("failed", worker.cause)
+        return CheckResult("passed", "jaxlib accepts XLA_FLAGS")
+    return CheckResult("failed", worker.cause)

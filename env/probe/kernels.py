@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .measure import Array, Device, judge, timed, worst_error
-from .report import Outcome
+from .report import CheckResult
 from .spec import Spec
 
 # Name: input type, output type (as in training), tolerance. docs/verification.md gives the reasons.
@@ -40,7 +40,7 @@ def gemm_problem(input_type: str, size: int) -> tuple[Array, Array, Array, Array
     return a, b, x, a.astype(np.float64) @ (b.astype(np.float64).T @ x)
 
 
-def check_gemm(name: str, device: Device, on_gpu: bool) -> Outcome:
+def check_gemm(name: str, device: Device, on_gpu: bool) -> CheckResult:
     input_type, output_type, tolerance = GEMM_FORMATS[name]
     size = 8192 if on_gpu else 256
     a, b, x, reference = gemm_problem(input_type, size)
@@ -55,7 +55,7 @@ def check_gemm(name: str, device: Device, on_gpu: bool) -> Outcome:
     return judge(f"{size}³", error, tolerance, tflops=2 * size**3 / seconds / 1e12)
 
 
-def check_solver(device: Device) -> Outcome:
+def check_solver(device: Device) -> CheckResult:
     """LU goes through the plugin's own handlers, which jaxlib finds only if it knows the plugin's name."""
     size = 256
     random = np.random.default_rng(0)
@@ -68,7 +68,7 @@ def check_solver(device: Device) -> Outcome:
     return judge(f"{size} equations", worst_error(solution, reference, axis=0), SOLVER_TOLERANCE)
 
 
-def check_random(device: Device) -> Outcome:
+def check_random(device: Device) -> CheckResult:
     """The error is the Kolmogorov–Smirnov distance, which holds for whichever generator the user has set."""
     count = 2**17
     with jax.default_device(device):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from .report import Outcome, Report
+from .report import CheckResult, Report
 from .spec import Spec
 
 HIP = "libamdhip64"
@@ -41,39 +41,39 @@ def is_foreign(spec: Spec, path: Path) -> bool:
     return bool(spec.rocm_roots) and not any(path.is_relative_to(root) for root in spec.rocm_roots)
 
 
-def check_origin(spec: Spec, title: str, paths: list[Path]) -> Outcome:
+def check_origin(spec: Spec, title: str, paths: list[Path]) -> CheckResult:
     if foreign := [path for path in paths if is_foreign(spec, path)]:
-        return Outcome(
+        return CheckResult(
             "failed",
             f"{title} was loaded from {foreign[0]}, outside {' and '.join(map(str, spec.rocm_roots))}; "
             "look for another ROCm in LD_LIBRARY_PATH and LD_PRELOAD",
         )
-    return Outcome("passed", f"{title} is {paths[0]}")
+    return CheckResult("passed", f"{title} is {paths[0]}")
 
 
-def check_hip(spec: Spec) -> Outcome:
+def check_hip(spec: Spec) -> CheckResult:
     if paths := mapped_libraries().get(HIP):
         return check_origin(spec, "the HIP runtime", paths)
-    return Outcome("skipped", "nothing has loaded the HIP runtime")
+    return CheckResult("skipped", "nothing has loaded the HIP runtime")
 
 
-def check_rccl(spec: Spec) -> Outcome:
+def check_rccl(spec: Spec) -> CheckResult:
     if RCCL not in mapped_libraries():
         with suppress(OSError):
             ctypes.CDLL(f"{RCCL}.so.1")
     paths = mapped_libraries().get(RCCL)
     if not paths:
-        return Outcome("skipped", f"nothing has loaded RCCL, and {RCCL}.so.1 does not load by name")
+        return CheckResult("skipped", f"nothing has loaded RCCL, and {RCCL}.so.1 does not load by name")
     origin = check_origin(spec, "RCCL", paths)
     if spec.rccl is None or origin.status == "failed":
         return origin
     for path in paths:
         if not (path.samefile(spec.rccl) or filecmp.cmp(path, spec.rccl, shallow=False)):
-            return Outcome("failed", f"RCCL was loaded from {path}, which is not the rebuilt {spec.rccl}")
-    return Outcome("passed", f"RCCL is the rebuilt one, {paths[0]}")
+            return CheckResult("failed", f"RCCL was loaded from {path}, which is not the rebuilt {spec.rccl}")
+    return CheckResult("passed", f"RCCL is the rebuilt one, {paths[0]}")
 
 
-def check_others(spec: Spec) -> Outcome:
+def check_others(spec: Spec) -> CheckResult:
     """Only warns: a site may add a network plugin on purpose, and a wheel may bundle a library."""
     libraries = mapped_libraries()
     findings = []
@@ -83,7 +83,7 @@ def check_others(spec: Spec) -> Outcome:
         elif name not in (HIP, RCCL) and is_foreign(spec, paths[0]):
             findings.append(f"{paths[0]} is from outside this ROCm")
     if findings:
-        return Outcome("warning", "; ".join(findings))
-    return Outcome(
+        return CheckResult("warning", "; ".join(findings))
+    return CheckResult(
         "passed", "no other ROCm library is from elsewhere or mapped twice", {"libraries": len(libraries)}
     )

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .report import Outcome
+from .report import CheckResult
 
 Array = Any
 Device = Any
@@ -36,14 +36,16 @@ def worst_error(result: Array, reference: Array, axis: int | tuple[int, int]) ->
     return float(np.max(np.linalg.norm(difference, axis=axis) / np.linalg.norm(reference, axis=axis)))
 
 
-def judge(what: str, error: float, tolerance: float, tflops: float | None = None) -> Outcome:
+def judge(what: str, error: float, tolerance: float, tflops: float | None = None) -> CheckResult:
     metrics = {"error": error, "tolerance": tolerance}
     speed = ""
     if tflops is not None:
         metrics["tflops"] = tflops
         speed = f", {tflops:.3g} TFLOP/s" if tflops < 100 else f", {tflops:.0f} TFLOP/s"
     if not np.isfinite(error):
-        return Outcome("failed", f"{what}: the result holds NaN or infinity", metrics)
+        return CheckResult("failed", f"{what}: the result holds NaN or infinity", metrics)
     if error > tolerance:
-        return Outcome("failed", f"{what}: error {error:.1e} is above the tolerance {tolerance:.0e}", metrics)
-    return Outcome("passed", f"{what}: error {error:.1e}{speed}", metrics)
+        return CheckResult(
+            "failed", f"{what}: error {error:.1e} is above the tolerance {tolerance:.0e}", metrics
+        )
+    return CheckResult("passed", f"{what}: error {error:.1e}{speed}", metrics)

@@ -23,7 +23,7 @@ class GpusUnavailable(Exception):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     status: Status
     detail: str
     metrics: dict[str, float] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Report:
     def __init__(self, file: TextIO) -> None:
         self._file = file
 
-    def check(self, name: str, run: Callable[[], Outcome], device: int | None = None) -> Outcome:
+    def check(self, name: str, run: Callable[[], CheckResult], device: int | None = None) -> CheckResult:
         """Run one check. An exception fails that check alone, unless it is GpusUnavailable."""
         self._write({"started": name})
         try:
@@ -48,7 +48,7 @@ class Report:
             raise
         except Exception as error:
             traceback.print_exc()
-            outcome = Outcome("failed", describe(error))
+            outcome = CheckResult("failed", describe(error))
         self._write(
             {
                 "name": name,
@@ -63,7 +63,7 @@ class Report:
         return outcome
 
     def skip(self, name: str, reason: str) -> None:
-        self.check(name, lambda: Outcome("skipped", reason))
+        self.check(name, lambda: CheckResult("skipped", reason))
 
     def finish(self) -> None:
         self._write({"finished": True})

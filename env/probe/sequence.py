@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .imports import check_imports, check_xla_flags
 from .libraries import check_libraries
-from .report import GpusUnavailable, Outcome, Report
+from .report import CheckResult, GpusUnavailable, Report
 from .spec import Spec, read_spec
 
 # These bring TensorFlow, whose clash with ROCm has a check of its own and must not end the probe.
@@ -68,10 +68,10 @@ def run_checks(spec: Spec, report: Report) -> None:
 def load_together(modules: list[str], report: Report) -> None:
     """Load the stack's libraries into this process, as a training job has them."""
 
-    def load() -> Outcome:
+    def load() -> CheckResult:
         wanted = [module for module in modules if not module.startswith(KEPT_OUT_OF_PROCESS)]
         for module in wanted:
             importlib.import_module(module)
-        return Outcome("passed", f"imported into one process: {', '.join(wanted) or 'nothing'}")
+        return CheckResult("passed", f"imported into one process: {', '.join(wanted) or 'nothing'}")
 
     report.check("imports together", load)

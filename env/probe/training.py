@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from .child import run_python
-from .report import GPU_TAKEN, GpusUnavailable, Outcome
+from .report import GPU_TAKEN, CheckResult, GpusUnavailable
 from .spec import Spec
 
 STEPS = 10
@@ -34,10 +34,10 @@ TINY_RUN = {
 }
 
 
-def check_training(spec: Spec) -> Outcome:
+def check_training(spec: Spec) -> CheckResult:
     package = importlib.util.find_spec("maxtext")
     if package is None or not package.submodule_search_locations:
-        return Outcome("failed", "MaxText is not installed")
+        return CheckResult("failed", "MaxText is not installed")
     config = Path(next(iter(package.submodule_search_locations)), "configs", "base.yml")
     folder = Path(tempfile.mkdtemp(prefix="train-", dir=Path.cwd()))
     metrics = folder / "metrics.jsonl"
@@ -56,19 +56,19 @@ def check_training(spec: Spec) -> Outcome:
     if trainer.code and spec.on_gpu and GPU_TAKEN.search(trainer.cause):
         raise GpusUnavailable(trainer.cause)
     if trainer.code:
-        return Outcome("failed", f"MaxText stopped: {trainer.cause}")
+        return CheckResult("failed", f"MaxText stopped: {trainer.cause}")
     steps = map(json.loads, metrics.read_text().splitlines()) if metrics.exists() else ()
     return judge_losses([float(step["learning/loss"]) for step in steps if "learning/loss" in step])
 
 
-def judge_losses(losses: list[float]) -> Outcome:
+def judge_losses(losses: list[float]) -> CheckResult:
     if len(losses) < 2:
-        return Outcome("failed", f"MaxText exited after {len(losses)} of {STEPS} steps")
+        return CheckResult("failed", f"MaxText exited after {len(losses)} of {STEPS} steps")
     metrics = {"steps": len(losses), "first_loss": losses[0], "last_loss": losses[-1]}
     for step, loss in enumerate(losses):
         if not math.isfinite(loss):
-            return Outcome("failed", f"the loss is {loss} at step {step}", metrics)
+            return CheckResult("failed", f"the loss is {loss} at step {step}", metrics)
     change = f"from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps"
     if losses[-1] >= losses[0]:
-        return Outcome("failed", f"the loss did not fall: {change}", metrics)
-    return Outcome("passed", f"the loss fell {change}", metrics)
+        return CheckResult("failed", f"the loss did not fall: {change}", metrics)
+    return CheckResult("passed", f"the loss fell {change}", metrics)

@@ -10,9 +10,10 @@ from typing import NoReturn
 
 import click
 
-from rocm_jax_install import __version__, commands, console, process
-from rocm_jax_install.errors import BadInput, Interrupted, Problem, did_you_mean, from_os_error
-from rocm_jax_install.stage_names import STAGE_WORDS
+from rocm_jax_install import __version__, commands
+from rocm_jax_install.base import console, process
+from rocm_jax_install.base.errors import BadInput, Interrupted, Problem, did_you_mean, from_os_error
+from rocm_jax_install.manifests.stage_names import STAGE_WORDS
 
 PROGRAM = "rocm-jax-install"
 

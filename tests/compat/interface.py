@@ -69,8 +69,9 @@ def answers(sandbox):
 
 def commands():
     """Each word that may come first, with its flags and what they take."""
-    from rocm_jax_install.cli import cli as group
     from rocm_jax_install.stage_names import STAGE_WORDS
+
+    from rocm_jax_install.cli import cli as group
 
     context, found = click.Context(group), {}
     for word in sorted({*group.list_commands(context), *STAGE_WORDS}):
@@ -127,13 +128,14 @@ def functions_and_classes():
 
 def store_keys():
     """The name of each build in the store and in caches, for each release, GPU and route."""
+    from rocm_jax_install.prefix import Prefix
+    from rocm_jax_install.target import Target
+
     from rocm_jax_install import files
     from rocm_jax_install.host.interpreter import Interpreter
     from rocm_jax_install.manifests import loader
     from rocm_jax_install.manifests.record import Choices
-    from rocm_jax_install.prefix import Prefix
     from rocm_jax_install.stages import STAGES, te
-    from rocm_jax_install.target import Target
 
     python = Interpreter(Path("/python"), "3.12.3", "x86_64", "2.39", "3.4.33", True)
     releases = [f"v26.{number}" for number in range(5, 11)]

@@ -10,12 +10,12 @@ from urllib.parse import unquote
 from packaging.utils import canonicalize_version
 
 from rocm_jax_install.audit.inventory import Item, recorded_items
-from rocm_jax_install.errors import BadInput
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.redact import public_url
+from rocm_jax_install.base.text import MIB, read_text
 from rocm_jax_install.manifests.loader import canonical
 from rocm_jax_install.manifests.record import Installed, read_stored
-from rocm_jax_install.prefix import Generation, Prefix
-from rocm_jax_install.redact import public_url
-from rocm_jax_install.text import MIB, read_text
+from rocm_jax_install.state.prefix import Generation, Prefix
 
 _NAME = r"(?P<name>[A-Za-z0-9][\w.-]*)(?:\[[^\]]*\])?"
 _VERSION = r"(?P<version>\d[\w.+!-]*)"

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from rocm_jax_install import console, files, process, surroundings
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base import console, files, process
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.env import child_env
 from rocm_jax_install.fetching import git
 from rocm_jax_install.fetching.cache import Cache
 from rocm_jax_install.manifests.record import Installed
-from rocm_jax_install.prefix import Generation, Prefix
 from rocm_jax_install.python import contents, site
-from rocm_jax_install.store import Entry, Store
+from rocm_jax_install.state.prefix import Generation, Prefix
+from rocm_jax_install.state.store import Entry, Store
 
 Kind = Literal["package", "component", "file"]
 
@@ -27,7 +28,7 @@ _CLOCK_SLACK_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Finding:
+class Drift:
     """Drift has a `repair`. What is the user's own has none."""
 
     kind: Kind
@@ -52,15 +53,15 @@ class Audit:
     def prefix(self) -> Prefix:
         return Prefix(self.generation.path.parent.parent)
 
-    def drift(self) -> list[Finding]:
+    def drift(self) -> list[Drift]:
         packages = list(self._packages())
         changed = {finding.name for finding in packages}
         return [*self._place(), *packages, *self._contents(changed), *self._own_files(), *self._rocm()]
 
-    def users_own(self, drift: Sequence[Finding]) -> list[Finding]:
+    def users_own(self, drift: Sequence[Drift]) -> list[Drift]:
         blamed = {finding.name for finding in drift}
         added = [
-            Finding("package", each.name, f"{each.name} {each.version} was added")
+            Drift("package", each.name, f"{each.name} {each.version} was added")
             for each in site.added_by_user(self.generation.site_packages, self.record)
             if each.name not in blamed
         ]
@@ -72,19 +73,19 @@ class Audit:
         words = f"{stage} --force" if stage else plain
         return f"rocm-jax-install {words} --prefix {shlex.quote(str(self.prefix.path))}"
 
-    def _place(self) -> Iterator[Finding]:
+    def _place(self) -> Iterator[Drift]:
         if Path(self.record.prefix).resolve() != self.prefix.path.resolve():
             message = f"The prefix was moved from {self.record.prefix}"
-            yield Finding("file", "prefix", message, repair=self._command())
+            yield Drift("file", "prefix", message, repair=self._command())
         elif not self.generation.python.exists():
             message = f"Its Python, {self.generation.python.resolve()}, is gone"
-            yield Finding("component", "python", message, repair=self._command())
+            yield Drift("component", "python", message, repair=self._command())
 
-    def _packages(self) -> Iterator[Finding]:
+    def _packages(self) -> Iterator[Drift]:
         for change in site.drift(self.generation.site_packages, self.record):
-            yield Finding("package", change.split()[0], change, repair=self._command())
+            yield Drift("package", change.split()[0], change, repair=self._command())
 
-    def _contents(self, changed: set[str]) -> Iterator[Finding]:
+    def _contents(self, changed: set[str]) -> Iterator[Drift]:
         folder, ours = self.generation.site_packages, {package.name for package in self.record.packages}
         claims = contents.claims_of(site.distributions(folder))
         explained = set()
@@ -95,7 +96,7 @@ class Audit:
                 f"{shlex.quote(str(self.generation.python))} -m pip uninstall --yes {shlex.quote(intruder)}"
             )
             repair = self._command() if intruder in changed else f"{removal} && {self._command('venv')}"
-            yield Finding("package", intruder, f"{intruder} overwrote files of {owner}", _some(paths), repair)
+            yield Drift("package", intruder, f"{intruder} overwrote files of {owner}", _some(paths), repair)
         intact = ours - changed
         owned = {path: [c for c in listed if c.owner in intact] for path, listed in claims.items()}
         owned = {path: listed for path, listed in owned.items() if listed and path not in explained}
@@ -107,9 +108,9 @@ class Audit:
                 damaged[each.name].append(f"{each.info.name}/RECORD is missing")
         for owner, lines in damaged.items():
             message = f"Files of {owner} are not as they were installed"
-            yield Finding("package", owner, message, _some(lines), self._command("venv"))
+            yield Drift("package", owner, message, _some(lines), self._command("venv"))
 
-    def _own_files(self) -> Iterator[Finding]:
+    def _own_files(self) -> Iterator[Drift]:
         for name, digest in self.record.files.items():
             path = self.generation.path / name
             if not path.is_file():
@@ -119,28 +120,26 @@ class Audit:
             else:
                 continue
             if "librccl" in name:
-                yield Finding("component", "rccl", "RCCL was replaced", [f"{name} {what}"], self._command())
+                yield Drift("component", "rccl", "RCCL was replaced", [f"{name} {what}"], self._command())
             else:
-                yield Finding("file", name, f"{name} was changed", [f"it {what}"], self._command())
+                yield Drift("file", name, f"{name} was changed", [f"it {what}"], self._command())
         link = self.prefix.path / "env.sh"
         is_active = self.prefix.current.resolve() == self.generation.path.resolve()
         if is_active and link.resolve() != self.generation.env_script.resolve():
             # `sed -i` and some editors put a file in the link's place.
             quoted = shlex.quote(str(link))
             message = f"{link} no longer leads to the active generation's env.sh"
-            yield Finding(
-                "file", "env.sh", message, repair=f"ln -sT --backup=numbered current/env.sh {quoted}"
-            )
+            yield Drift("file", "env.sh", message, repair=f"ln -sT --backup=numbered current/env.sh {quoted}")
 
-    def _rocm(self) -> Iterator[Finding]:
+    def _rocm(self) -> Iterator[Drift]:
         state = self.record.stages.get("rocm")
         if not (state and state.entry):
             return
         entry = Store(self.prefix.store).entry(state.entry)
         if not (entry and self.generation.rocm.is_dir()):
-            yield Finding("component", "rocm", "ROCm is gone from the store", repair=self._command())
+            yield Drift("component", "rocm", "ROCm is gone from the store", repair=self._command())
         elif self.deep and (touched := list(self._rocm_changes(entry))):
-            yield Finding(
+            yield Drift(
                 "component", "rocm", "Files of ROCm were changed", _some(touched), self._command("rocm")
             )
 
@@ -180,8 +179,8 @@ class Audit:
                 elif not in_use.is_symlink() and in_use.stat().st_mtime > sealed:
                     yield f"{name} was written after the install"
 
-    def _checkouts(self) -> Iterator[Finding]:
-        env = surroundings.clean(surroundings.user_variables()) | git.configuration({}, timeout=1)
+    def _checkouts(self) -> Iterator[Drift]:
+        env = child_env.clean(child_env.user_variables()) | git.configuration({}, timeout=1)
         for link, name in _CHECKOUTS.items():
             checkout, component = self.generation.path / link, self.record.components.get(name)
             if not (component and component.commit and checkout.is_dir()):
@@ -192,11 +191,9 @@ class Audit:
                     for words in (["rev-parse", "HEAD"], ["status", "--porcelain"])
                 )
             except (Failure, ValueError):
-                yield Finding("component", name, f"git cannot tell whether {checkout.resolve()} was edited")
+                yield Drift("component", name, f"git cannot tell whether {checkout.resolve()} was edited")
                 continue
             if head != component.commit:
                 edits.insert(0, f"it is at commit {head[:12]}, not {component.commit[:12]}")
             if edits:
-                yield Finding(
-                    "component", name, f"The checkout {checkout.resolve()} was edited", _some(edits)
-                )
+                yield Drift("component", name, f"The checkout {checkout.resolve()} was edited", _some(edits))

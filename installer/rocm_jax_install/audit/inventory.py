@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.manifests import loader
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.manifests.schema import ANY_VERSION, Release
-from rocm_jax_install.prefix import Generation
 from rocm_jax_install.python import site
-from rocm_jax_install.redact import public_url
+from rocm_jax_install.state.prefix import Generation
 
 State = Literal["ok", "changed", "removed", "added", "edited"]
 

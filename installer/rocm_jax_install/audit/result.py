@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from rocm_jax_install.audit.compare import Comparison
-from rocm_jax_install.audit.drift import Audit, Finding
+from rocm_jax_install.audit.drift import Audit, Drift
 from rocm_jax_install.audit.inventory import Item, State, take_stock
-from rocm_jax_install.console import plain
+from rocm_jax_install.base.console import plain
+from rocm_jax_install.base.text import format_table, spreadsheet_cell
 from rocm_jax_install.manifests.record import Installed
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.text import format_table, spreadsheet_cell
+from rocm_jax_install.state.prefix import Generation
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Result:
     record: Installed
     deep: bool
     items: list[Item]
-    drift: list[Finding]
-    users_own: list[Finding]
+    drift: list[Drift]
+    users_own: list[Drift]
 
     def verification_of(self, item: Item) -> str:
         """The recorded verdict covers only what has stayed as it was."""
@@ -126,7 +126,7 @@ def _findings(result: Result) -> list[str]:
     return parts
 
 
-def _described(finding: Finding) -> list[str]:
+def _described(finding: Drift) -> list[str]:
     repair = [f"  repair: {finding.repair}"] if finding.repair else []
     return [finding.message, *(f"  | {line}" for line in finding.evidence), *repair]
 

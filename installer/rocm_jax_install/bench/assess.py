@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
 from rocm_jax_install.bench import metrics, thresholds
 from rocm_jax_install.bench.metrics import Hardware
 from rocm_jax_install.bench.result import Check, Run

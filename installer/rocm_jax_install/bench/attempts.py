@@ -7,19 +7,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rocm_jax_install import console, files
+from rocm_jax_install.base import console, files
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.redact import is_secret_name
 from rocm_jax_install.bench.plan import Launch, Plan
 from rocm_jax_install.bench.rules import ErrorPatterns
 from rocm_jax_install.cluster import hosts
 from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.launchers.base import Launcher
 from rocm_jax_install.cluster.session import Node
-from rocm_jax_install.errors import Failure
 from rocm_jax_install.host import gpu_models
 from rocm_jax_install.logs.steps import parse_step
 from rocm_jax_install.manifests.record import Versioned, read_stored
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.redact import is_secret_name
+from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import launch as launcher
 
 KEPT = ": kept from the earlier run"
@@ -145,7 +145,7 @@ def in_one_line(failure: Failure) -> str:
     return console.plain("; ".join([failure.summary, *failure.details]))
 
 
-def _cause(outcome: launcher.Outcome) -> str:
+def _cause(outcome: launcher.TrainingResult) -> str:
     """The launcher's verdict, with the title and the fix of `explain`'s first finding, or the last line."""
     assert outcome.failure
     details = outcome.failure.details
@@ -157,11 +157,11 @@ def _cause(outcome: launcher.Outcome) -> str:
     return "; ".join(part.rstrip(".") for part in (outcome.failure.summary, *evidence))
 
 
-def _failed_log(outcome: launcher.Outcome, folder: Path) -> str | None:
+def _failed_log(outcome: launcher.TrainingResult, folder: Path) -> str | None:
     return str(outcome.failed_log.relative_to(folder)) if outcome.failed_log else None
 
 
-def _unfinished(launch: Launch, outcome: launcher.Outcome, watch: _Watch) -> str | None:
+def _unfinished(launch: Launch, outcome: launcher.TrainingResult, watch: _Watch) -> str | None:
     """As in CVS, a run is complete once every node has logged its last step."""
     final = (launch.steps or 0) - 1
     for node in outcome.nodes:

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from rocm_jax_install import console, files
+from rocm_jax_install.base import console, files
+from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.bench import metrics, thresholds
 from rocm_jax_install.bench.attempts import KEPT, Attempt, Trainer, in_one_line
 from rocm_jax_install.bench.plan import RUNS, Launch
@@ -12,7 +13,6 @@ from rocm_jax_install.bench.result import Check
 from rocm_jax_install.bench.rules import CheckpointResume
 from rocm_jax_install.bench.run_log import RunLog
 from rocm_jax_install.cluster.session import Job, connect
-from rocm_jax_install.errors import Failure
 from rocm_jax_install.logs.reading import read_lines
 from rocm_jax_install.logs.steps import parse_step
 

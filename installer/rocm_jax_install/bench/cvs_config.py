@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.json_files import Block, read_object, validate
 from rocm_jax_install.bench import sweeps
-from rocm_jax_install.bench.json_files import Block, read_object, validate
 from rocm_jax_install.bench.rules import Rules
-from rocm_jax_install.errors import BadInput
 
 DEFAULT_STEPS = 30
 _UNSET = re.compile("<changeme>", re.IGNORECASE)

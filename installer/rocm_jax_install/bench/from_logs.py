@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.bench import assess, outputs, sweeps
 from rocm_jax_install.bench import result as results
 from rocm_jax_install.bench.cvs_config import Suite
@@ -14,7 +15,6 @@ from rocm_jax_install.bench.result import Result, Run
 from rocm_jax_install.bench.rules import Rules
 from rocm_jax_install.bench.run_log import RunLog
 from rocm_jax_install.bench.thresholds import Thresholds
-from rocm_jax_install.errors import BadInput
 from rocm_jax_install.host import gpu_models
 from rocm_jax_install.logs.reading import STDIN
 from rocm_jax_install.manifests.record import Installed, read_stored

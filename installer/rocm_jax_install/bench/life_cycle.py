@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput, Failure, Interrupted
 from rocm_jax_install.bench import assess, checkpoints, metrics, outputs, preparation, sweeps
 from rocm_jax_install.bench.attempts import KEPT, Attempt, Trainer, in_one_line
 from rocm_jax_install.bench.outputs import Outputs
@@ -13,9 +14,8 @@ from rocm_jax_install.bench.result import Check, Result, Run
 from rocm_jax_install.bench.rules import Rules, ScalingBaseline
 from rocm_jax_install.bench.run_log import RunLog
 from rocm_jax_install.bench.thresholds import Thresholds
-from rocm_jax_install.errors import BadInput, Failure, Interrupted
 from rocm_jax_install.host import gpu_models
-from rocm_jax_install.prefix import Generation
+from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import launch as launcher
 
 _NOT_REACHED = "the bench ended before it"

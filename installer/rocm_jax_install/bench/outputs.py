@@ -6,11 +6,11 @@ import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocm_jax_install import console, files
+from rocm_jax_install.base import console, files
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.bench import compare, junit, metrics, perf_csv, plots, summary, sweeps, thresholds
 from rocm_jax_install.bench import result as results
 from rocm_jax_install.bench.result import Result
-from rocm_jax_install.errors import BadInput
 
 PAGE = "report.html"
 

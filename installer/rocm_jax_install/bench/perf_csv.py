@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.text import detect_encoding, spreadsheet_cell
 from rocm_jax_install.bench import metrics, sweeps
 from rocm_jax_install.bench.result import Result, Run
-from rocm_jax_install.errors import BadInput
-from rocm_jax_install.text import detect_encoding, spreadsheet_cell
 
 _HEADER = (
     "model,n_gpus,nnodes,gpus_per_node,training_precision,pipeline,args,tags,docker_file,base_docker,"

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.text import read_text
 from rocm_jax_install.bench import cvs_config, sweeps
 from rocm_jax_install.bench.cvs_config import Options, Suite, Sweep
 from rocm_jax_install.bench.rules import CheckpointResume, Rules
 from rocm_jax_install.cluster.hosts import Nodes
-from rocm_jax_install.errors import BadInput
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.text import read_text
+from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import models, recipe
 from rocm_jax_install.training.recipe import Training
 

@@ -8,7 +8,7 @@ from rocm_jax_install.bench.result import Check
 from rocm_jax_install.cluster import hosts, variables
 from rocm_jax_install.cluster.session import Job, Node, connect, grouped
 from rocm_jax_install.env.activation import inside
-from rocm_jax_install.prefix import Generation
+from rocm_jax_install.state.prefix import Generation
 
 _FETCH_TOKENIZER = Path(__file__).with_name("on_node") / "fetch_tokenizer.py"
 _FETCH_SECONDS = 900

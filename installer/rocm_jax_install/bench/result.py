@@ -6,11 +6,11 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
-from rocm_jax_install.bench.json_files import read_object, validate
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.json_files import read_object, validate
+from rocm_jax_install.base.text import MIB
 from rocm_jax_install.bench.metrics import Metrics
 from rocm_jax_install.bench.series import Curve
-from rocm_jax_install.errors import BadInput
-from rocm_jax_install.text import MIB
 
 FORMAT = 1
 FILE_NAME = "result.json"

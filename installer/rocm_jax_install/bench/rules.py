@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
-from rocm_jax_install.bench.json_files import Block
+from rocm_jax_install.base.json_files import Block
 
 # The signatures that CVS looks for when a config has none of its own.
 DEFAULT_ERROR_PATTERNS = {

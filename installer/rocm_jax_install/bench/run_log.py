@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
 from rocm_jax_install.bench import sweeps
 from rocm_jax_install.bench.rules import ErrorPatterns, Rules
 from rocm_jax_install.bench.series import Series

@@ -2,10 +2,10 @@
 
 import collections
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.text import format_duration, format_table
 from rocm_jax_install.bench.metrics import format_number
 from rocm_jax_install.bench.result import Check, Comparison, Result, Run
-from rocm_jax_install.text import format_duration, format_table
 
 
 def quantity(check: Check) -> str:

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from rocm_jax_install.errors import BadInput
+from rocm_jax_install.base.errors import BadInput
 
 DEFAULT = "default"
 _FORM = "A sweep looks like BS=4,PRECISION=FP8,SL=8192; any part may be left out."

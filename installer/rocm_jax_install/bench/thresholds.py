@@ -9,14 +9,14 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, field_validator, model_validator
 
-from rocm_jax_install import console, files
+from rocm_jax_install.base import console, files
+from rocm_jax_install.base.errors import BadInput, did_you_mean
+from rocm_jax_install.base.json_files import Block, read_object, validate
 from rocm_jax_install.bench import metrics as names
 from rocm_jax_install.bench.cvs_config import Suite, thresholds_path
-from rocm_jax_install.bench.json_files import Block, read_object, validate
 from rocm_jax_install.bench.metrics import UNITS, Metrics, format_number
 from rocm_jax_install.bench.result import Check, Result
 from rocm_jax_install.bench.sweeps import canonical
-from rocm_jax_install.errors import BadInput, did_you_mean
 
 # On synthetic data the loss ends near 0, where a few percent are less than its noise.
 _LOSS_SLACK = 0.1

@@ -20,22 +20,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
-from rocm_jax_install import process
+from rocm_jax_install.base import process
+from rocm_jax_install.base.errors import Interrupted
 from rocm_jax_install.cluster import facts
-from rocm_jax_install.errors import Interrupted
 
 MARK = "@rocm-jax"
 HEARTBEAT_SECONDS = 1.0
 # Slurm keeps a line of output whole only up to 1024 bytes.
 _PIECE = 900
-_LONGEST_LINE = 1 << 16
 
 Message = dict[str, Any]
 
 
 class Agent:
-    def __init__(self, rank: int, patience: float, scratch: str) -> None:
-        self._rank, self._patience, self._scratch = rank, patience, scratch
+    def __init__(self, rank: int, timeout: float, scratch: str) -> None:
+        self._rank, self._timeout, self._scratch = rank, timeout, scratch
         self._sending = threading.Lock()
         self._orders: queue.Queue[Message] = queue.Queue()
         self._heard = time.monotonic()
@@ -67,7 +66,7 @@ class Agent:
         self._background(self._listen)
         self._background(self._beat)
         try:
-            while time.monotonic() - self._heard < self._patience:
+            while time.monotonic() - self._heard < self._timeout:
                 with contextlib.suppress(queue.Empty):
                     order = self._orders.get(timeout=HEARTBEAT_SECONDS)
                     if order["do"] == "quit":
@@ -145,14 +144,11 @@ class Agent:
         self.send(exit=code, files={name: path.read_text() for name, path in paths.items() if path.exists()})
 
     def _relay(self, stream: str, pipe: IO[bytes]) -> None:
-        pending, data = b"", b"start"
+        splitter, data = process.LineSplitter(), b"start"
         while data:
             data = os.read(pipe.fileno(), 1 << 16)
-            *lines, pending = (pending + data).replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
-            if pending and (not data or len(pending) > _LONGEST_LINE):
-                lines, pending = [*lines, pending], b""
-            if lines:
-                self.send(stream=stream, lines=[line.decode(errors="replace") for line in lines])
+            if lines := splitter.feed(data, last=not data):
+                self.send(stream=stream, lines=lines)
 
     def _signal(self, number: int) -> None:
         if self._child and self._child.returncode is None:

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import UnfitHost
+from rocm_jax_install.base.text import format_table
 from rocm_jax_install.cluster import hosts, installer, variables
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.session import connect, grouped, without_name
-from rocm_jax_install.errors import UnfitHost
-from rocm_jax_install.text import format_table
 
 _SECONDS = 600
 _MOST_VALUES = 6

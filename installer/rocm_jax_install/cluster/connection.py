@@ -7,10 +7,11 @@ import re
 import resource
 import selectors
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from rocm_jax_install import console, process
+from rocm_jax_install.base import console, process
 from rocm_jax_install.cluster import transport
 from rocm_jax_install.cluster.agent import MARK, Message
 from rocm_jax_install.cluster.hosts import Nodes
@@ -30,7 +31,7 @@ class Connection:
         self._launcher, self._timeout = launcher_for(nodes, user), node_timeout(user)
         self._selector = selectors.DefaultSelector()
         self._channels: list[transport.Channel] = []
-        self._unfinished_lines: dict[int, bytes] = {}
+        self._splitters: dict[int, process.LineSplitter] = defaultdict(process.LineSplitter)
         self._unfinished_messages: dict[int, str] = {}
         self._answered: set[int] = set()
         self._heard = dict.fromkeys(range(nodes.count), time.monotonic())
@@ -73,11 +74,8 @@ class Connection:
         messages: list[tuple[int, Message]] = []
         for key, _ in self._selector.select(seconds):
             data = os.read(key.fd, 1 << 18)
-            *lines, self._unfinished_lines[key.fd] = (
-                self._unfinished_lines.get(key.fd, b"") + (data or b"\n")
-            ).split(b"\n")
-            for line in lines:
-                messages += self._understand(line.decode(errors="replace").rstrip("\r"), key.data)
+            for line in self._splitters[key.fd].feed(data, last=not data):
+                messages += self._understand(line, key.data)
             if not data:
                 self._selector.unregister(key.fileobj)
                 if all(other.data is not key.data for other in self._selector.get_map().values()):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rocm_jax_install import files
+from rocm_jax_install.base import files
 from rocm_jax_install.host import gpus
 from rocm_jax_install.host.gpus import Gpu
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rocm_jax_install.errors import BadInput
-from rocm_jax_install.text import read_text
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.text import read_text
 
 MOST_NODES = 10_000
 _LONGEST_LIST = 100

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from rocm_jax_install import __version__, console
+from rocm_jax_install import __version__
+from rocm_jax_install.base import console
 from rocm_jax_install.cluster import hosts, preview
 from rocm_jax_install.cluster.session import Job, Node, Session
 from rocm_jax_install.cluster.transport import PACKAGE

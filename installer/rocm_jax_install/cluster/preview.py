@@ -5,7 +5,8 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.redact import MASK, is_secret_name
 from rocm_jax_install.cluster import facts, hosts, transport
 from rocm_jax_install.cluster.facts import Facts
 from rocm_jax_install.cluster.hosts import Nodes
@@ -13,8 +14,7 @@ from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.cluster.variables import Setting, Settings
 from rocm_jax_install.manifests.record import Installed
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.redact import MASK, is_secret_name
+from rocm_jax_install.state.prefix import Generation
 
 _SCRATCH = "<scratch>"
 START = "import sys; sys.path.insert(0, sys.argv.pop(1)); from rocm_jax_install.cli import main; main()"
@@ -25,7 +25,7 @@ def own_command() -> list[str]:
     return [sys.executable, "-I", "-c", START, str(transport.PACKAGE.parent)]
 
 
-def imagined(choice: Nodes, user: Mapping[str, str], generation: Generation) -> list[Node]:
+def placeholder_nodes(choice: Nodes, user: Mapping[str, str], generation: Generation) -> list[Node]:
     """This machine as it is, or other nodes with <placeholders> for what only they know."""
     if choice.is_local:
         here = facts.gather(user, _SCRATCH, generation=str(generation.path))

@@ -6,20 +6,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.cluster import preview, variables
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.session import Job, Node, connect
 from rocm_jax_install.env.activation import inside
-from rocm_jax_install.errors import Failure
-from rocm_jax_install.prefix import Generation
+from rocm_jax_install.state.prefix import Generation
 
 # Slurm's --signal uses these to ask for a checkpoint. They are passed on, and end nothing.
 _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 def describe(generation: Generation, choice: Nodes, user: Mapping[str, str], command: Sequence[str]) -> str:
-    nodes, record = preview.imagined(choice, user, generation), generation.record()
+    nodes, record = preview.placeholder_nodes(choice, user, generation), generation.record()
     settings = variables.for_nodes(choice, nodes, user, record.platform)
     return preview.describe(choice, user, record, nodes, settings, command)
 
@@ -28,7 +28,7 @@ def become(
     generation: Generation, choice: Nodes, user: Mapping[str, str], command: Sequence[str]
 ) -> NoReturn:
     """Replace this process, so that the terminal, the signals and the exit code are the command's own."""
-    nodes = preview.imagined(choice, user, generation)
+    nodes = preview.placeholder_nodes(choice, user, generation)
     (settings,) = variables.for_nodes(choice, nodes, user, generation.record().platform)
     # Python ignores these two, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

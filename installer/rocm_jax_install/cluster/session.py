@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rocm_jax_install import console, files, process
+from rocm_jax_install.base import console, files, process
+from rocm_jax_install.base.errors import Failure, Interrupted
+from rocm_jax_install.base.redact import secret_values
 from rocm_jax_install.cluster import hosts
 from rocm_jax_install.cluster.agent import Message
 from rocm_jax_install.cluster.connection import Connection
@@ -17,15 +19,12 @@ from rocm_jax_install.cluster.facts import Facts, fingerprint
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.launchers.base import Launcher
-from rocm_jax_install.errors import Failure, Interrupted
 from rocm_jax_install.host.gpus import Gpu
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.redact import MASK, is_secret_name
+from rocm_jax_install.state.prefix import Generation
 
 _STOP_SECONDS = process.GRACE_SECONDS + 3
 _MEETING_SECONDS = 120
 _BLOCKS_IN_FLIGHT = 8
-_SHORTEST_SECRET = 8
 
 
 @dataclass(frozen=True)
@@ -112,11 +111,9 @@ class _Run:
             if not (node := self.running.get(rank)):
                 continue
             for line in message.get("lines", ()):
-                for secret in self.secrets:
-                    line = line.replace(secret, MASK)
                 if is_progress(line):
                     self.progress[rank] = time.monotonic()
-                if reason := on_line(node, message["stream"], console.plain(line)):
+                if reason := on_line(node, message["stream"], console.plain(line, self.secrets)):
                     self.blame(Ending(node, 1, reason))
             if "exit" in message or "lost" in message:
                 self.endings[rank] = _ending(self.running.pop(rank), message)
@@ -160,7 +157,8 @@ class Session:
     ) -> Results:
         """Run each rank's job. If they are `together`, the first failure ends them all."""
         nodes = {node.rank: node for node in self.nodes if node.rank in jobs}
-        run = _Run(self._connection, nodes, _secrets(nodes, jobs))
+        own = (node.facts.environment for node in nodes.values())
+        run = _Run(self._connection, nodes, secret_values(*own, *(job.variables for job in jobs.values())))
         how, started = "was stopped", time.monotonic()
         try:
             for rank, job in jobs.items():
@@ -205,13 +203,6 @@ def _order(job: Job) -> Message:
         "files": {name: base64.b64encode(content).decode() for name, content in job.files.items()},
         "collect": list(job.collect),
     }
-
-
-def _secrets(nodes: Mapping[int, Node], jobs: Mapping[int, Job]) -> list[str]:
-    tables = [*(node.facts.environment for node in nodes.values()), *(job.variables for job in jobs.values())]
-    values = {value for table in tables for name, value in table.items() if is_secret_name(name)}
-    long_enough = (value for value in values if len(value) >= _SHORTEST_SECRET and not value.startswith("/"))
-    return sorted(long_enough, key=len, reverse=True)
 
 
 def without_name(text: str, name: str) -> str:

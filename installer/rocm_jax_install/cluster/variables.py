@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from string import Template
 
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.cluster.facts import Facts
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.env.activation import without_activation
-from rocm_jax_install.errors import BadInput
 from rocm_jax_install.host import gpus
 from rocm_jax_install.host.gpus import Gpu
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rocm_jax_install.base.text import format_table
 from rocm_jax_install.cluster import hosts
 from rocm_jax_install.cluster.session import grouped
 from rocm_jax_install.host import gpu_models
 from rocm_jax_install.host.gpus import Gpu
 from rocm_jax_install.manifests.record import Check, Verification
-from rocm_jax_install.text import format_table
 
 # Healthy GPUs of one model differ by some percent.
 SLOWEST_AMONG_PEERS = 0.7

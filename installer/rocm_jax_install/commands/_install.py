@@ -10,16 +10,16 @@ from typing import Any
 
 import click
 
-from rocm_jax_install import runner
-from rocm_jax_install.choose import Request
+from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.commands import _install_output, _options
 from rocm_jax_install.commands._options import Command
-from rocm_jax_install.errors import BadInput, Failure
+from rocm_jax_install.env.child_env import user_variables
 from rocm_jax_install.fetching import mirrors
+from rocm_jax_install.install import runner
+from rocm_jax_install.install.request import Request
 from rocm_jax_install.manifests.loader import shipped_names
-from rocm_jax_install.prefix import Prefix
-from rocm_jax_install.stage_names import STAGE_WORDS
-from rocm_jax_install.surroundings import user_variables
+from rocm_jax_install.manifests.stage_names import STAGE_WORDS
+from rocm_jax_install.state.prefix import Prefix
 
 
 def _completing(words: list[str]) -> Any:
@@ -125,7 +125,7 @@ def carry_out(first_word: str, options: Mapping[str, Any]) -> None:
     with contextlib.ExitStack() as stack:
         bundle = None
         if options["bundle"]:
-            from rocm_jax_install.bundle import opened
+            from rocm_jax_install.install.bundle import opened
 
             bundle = stack.enter_context(opened(_options.absolute(options["bundle"])))
         if options["list_stages"]:

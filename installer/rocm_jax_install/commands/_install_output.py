@@ -4,19 +4,20 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 
-from rocm_jax_install import choose, console, runner
-from rocm_jax_install.choose import Request
+from rocm_jax_install.base import console
+from rocm_jax_install.base.text import format_duration, format_table
+from rocm_jax_install.install import runner
+from rocm_jax_install.install.plan import Plan
+from rocm_jax_install.install.request import Request, load_manifest
+from rocm_jax_install.install.runner import InstallResult
+from rocm_jax_install.install.verification import is_due
 from rocm_jax_install.manifests.record import Installed, Verification
-from rocm_jax_install.plan import Plan
-from rocm_jax_install.runner import Outcome
 from rocm_jax_install.stages import STAGES
-from rocm_jax_install.text import format_duration, format_table
-from rocm_jax_install.verification import is_due
 
 
 def list_stages(request: Request, user: Mapping[str, str], as_json: bool) -> None:
     record = runner.active_record(request.prefix)
-    release = choose.load_manifest(request, record)[0].release
+    release = load_manifest(request, record)[0].release
     states: dict[str, str] = {}
     if record:
         planned = runner.make_plan(replace(request, words=(), force=False), user)
@@ -125,7 +126,7 @@ def _speeds(verification: Verification) -> list[str]:
     return [f"{name} {tflops:.3g}" for name, tflops in slowest.items()]
 
 
-def summarise(request: Request, outcome: Outcome, seconds: float, as_json: bool) -> None:
+def summarise(request: Request, outcome: InstallResult, seconds: float, as_json: bool) -> None:
     record, prefix = outcome.record, request.prefix.path
     result = record.verification
     if as_json:

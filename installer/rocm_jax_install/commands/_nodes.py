@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.commands._options import Command, absolute
-from rocm_jax_install.errors import BadInput
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.surroundings import user_variables
+from rocm_jax_install.env.child_env import user_variables
+from rocm_jax_install.state.prefix import Generation
 
 if TYPE_CHECKING:
     from rocm_jax_install.cluster.hosts import Nodes
@@ -141,8 +141,8 @@ def compare(nodes: "Nodes", arguments: list[str], as_json: bool) -> int:
 
 
 def batch_script(nodes: "Nodes", prefix: object, options: Mapping[str, Any], rest: list[str]) -> str:
+    from rocm_jax_install.base.redact import is_secret_name
     from rocm_jax_install.cluster.preview import batch_script
-    from rocm_jax_install.redact import is_secret_name
 
     for word in (*options["env"], *rest):
         name, _, value = word.partition("=")

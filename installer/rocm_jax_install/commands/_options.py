@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import click
 
-from rocm_jax_install.errors import BadInput
-from rocm_jax_install.prefix import Prefix
-from rocm_jax_install.surroundings import user_variables
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.env.child_env import user_variables
+from rocm_jax_install.state.prefix import Prefix
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

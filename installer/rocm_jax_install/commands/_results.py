@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
 from rocm_jax_install.commands._options import Command, json_option
 
 if TYPE_CHECKING:

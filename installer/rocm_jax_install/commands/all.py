@@ -2,11 +2,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.commands import _nodes, _options
 from rocm_jax_install.commands._install import carry_out, install_options
-from rocm_jax_install.errors import BadInput, Failure
-from rocm_jax_install.surroundings import user_variables
+from rocm_jax_install.env.child_env import user_variables
 
 if TYPE_CHECKING:
     from rocm_jax_install.cluster.hosts import Nodes
@@ -29,7 +29,7 @@ def command(context: click.Context, /, **options: Any) -> None:
 
 
 def _on_nodes(nodes: "Nodes", first_word: str, options: dict[str, Any]) -> None:
-    from rocm_jax_install.cluster import spreading
+    from rocm_jax_install.cluster import distribute
     from rocm_jax_install.cluster.session import grouped
 
     if not options["bundle"]:
@@ -43,7 +43,7 @@ def _on_nodes(nodes: "Nodes", first_word: str, options: dict[str, Any]) -> None:
     prefix = _options.find_prefix(options["prefix"], changes_it=True)
     arguments = [first_word, *options["stages"], f"--prefix={prefix.path}"]
     arguments += _nodes.repeated(options, (*_nodes.NAMES, "prefix", "bundle", "as_json"))
-    spread = spreading.install(_options.absolute(options["bundle"]), arguments, nodes, user_variables())
+    spread = distribute.install(_options.absolute(options["bundle"]), arguments, nodes, user_variables())
     if options["as_json"]:
         console.emit_json({"format": 1, "nodes": spread.installed, "failed": spread.failed})
     for line in grouped({name: _state(result) for name, result in spread.installed.items()}):

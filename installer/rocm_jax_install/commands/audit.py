@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.commands import _options
-from rocm_jax_install.errors import BadInput
 
 
 @click.command()

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.commands import _nodes, _options
 from rocm_jax_install.commands._results import PATH, conclude, result_options
-from rocm_jax_install.errors import BadInput
 
 if TYPE_CHECKING:
     from rocm_jax_install.bench.plan import Plan
@@ -66,7 +66,7 @@ def command(words: tuple[str, ...], **options: Any) -> int:
     from rocm_jax_install.bench import life_cycle, outputs, thresholds
     from rocm_jax_install.bench import plan as plans
     from rocm_jax_install.bench.attempts import Trainer
-    from rocm_jax_install.surroundings import user_variables
+    from rocm_jax_install.env.child_env import user_variables
 
     config, overrides = _split(words, options["model"])
     prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)

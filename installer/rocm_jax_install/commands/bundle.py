@@ -1,11 +1,12 @@
 import click
 
-from rocm_jax_install import console, files, lock
+from rocm_jax_install.base import console, files
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.text import format_size
 from rocm_jax_install.commands import _options
-from rocm_jax_install.errors import BadInput
+from rocm_jax_install.env.child_env import user_variables
 from rocm_jax_install.fetching import mirrors
-from rocm_jax_install.surroundings import user_variables
-from rocm_jax_install.text import format_size
+from rocm_jax_install.state import prefix_lock
 
 
 @click.command("bundle", short_help="Pack the active generation for a machine with no network.")
@@ -28,8 +29,8 @@ def command(
     \b
       rocm-jax-install all --bundle FILE --prefix DIR
     """
-    from rocm_jax_install import bundle, runner
-    from rocm_jax_install.choose import Request
+    from rocm_jax_install.install import bundle, runner
+    from rocm_jax_install.install.request import Request
     from rocm_jax_install.manifests import loader
 
     place, path = _options.find_prefix(prefix), _options.absolute(output)
@@ -38,7 +39,7 @@ def command(
         raise BadInput(f"--output: cannot write a file at {path}")
     shared = _options.absolute(cache) if cache else None
     request = Request(place, cache=shared, mirrors=mirrors.parse(mirror_rules), offline=offline)
-    with lock.writing(place):
+    with prefix_lock.writing(place):
         generation = place.require_active()
         rules = loader.load(str(generation.manifest_path)).release.mirrors
         libraries = generation.record().choices.python_libraries

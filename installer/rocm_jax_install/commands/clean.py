@@ -2,10 +2,12 @@ import contextlib
 
 import click
 
-from rocm_jax_install import console, files, lock, upkeep
+from rocm_jax_install.base import console, files
+from rocm_jax_install.base.text import format_size
 from rocm_jax_install.commands._options import find_prefix, json_option, prefix_option
-from rocm_jax_install.surroundings import user_variables
-from rocm_jax_install.text import format_size
+from rocm_jax_install.env.child_env import user_variables
+from rocm_jax_install.install import generations
+from rocm_jax_install.state import prefix_lock
 
 
 @click.command("clean", short_help="Delete old generations and unused builds.")
@@ -26,8 +28,8 @@ def command(prefix: str | None, keep: int, downloads: bool, dry_run: bool, as_js
     if not place.state_path.exists():
         place.check_ours()
         place.require_active()
-    with contextlib.nullcontext() if dry_run else lock.writing(place):
-        garbage = upkeep.find_garbage(place, user_variables(), keep=keep, cache=downloads)
+    with contextlib.nullcontext() if dry_run else prefix_lock.writing(place):
+        garbage = generations.find_garbage(place, user_variables(), keep=keep, cache=downloads)
         size = garbage.size()
         for path in [] if dry_run else garbage.paths:
             files.discard(path)

@@ -1,6 +1,6 @@
 import click
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
 
 
 @click.command("completion", short_help="Print the shell's completion script.")

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.commands import _nodes, _options
-from rocm_jax_install.errors import BadInput
 
 
 @click.command()

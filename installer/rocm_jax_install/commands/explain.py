@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 import click
 
-from rocm_jax_install import console
-from rocm_jax_install.errors import BadInput
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput
 
 _LABELS = {"cause": "Cause", "effect": "Fault", "symptom": "Symptom", "unknown": "Failure"}
 

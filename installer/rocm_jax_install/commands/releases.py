@@ -5,13 +5,14 @@ from typing import Any
 
 import click
 
-from rocm_jax_install import availability, console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.text import format_table
 from rocm_jax_install.commands._options import json_option, mirror_option
+from rocm_jax_install.env.child_env import user_variables
 from rocm_jax_install.fetching import mirrors
+from rocm_jax_install.install import availability
 from rocm_jax_install.manifests import loader
 from rocm_jax_install.manifests.schema import Release
-from rocm_jax_install.surroundings import user_variables
-from rocm_jax_install.text import format_table
 
 
 def _facts(release: Release) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.commands._results import PATH, conclude, result_options
-from rocm_jax_install.errors import BadInput
 
 
 @click.command("report")

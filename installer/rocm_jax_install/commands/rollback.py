@@ -1,7 +1,9 @@
 import click
 
-from rocm_jax_install import console, lock, upkeep
+from rocm_jax_install.base import console
 from rocm_jax_install.commands._options import find_prefix, json_option, prefix_option
+from rocm_jax_install.install import generations
+from rocm_jax_install.state import prefix_lock
 
 
 @click.command("rollback", short_help="Activate an earlier generation.")
@@ -16,8 +18,8 @@ def command(number: int | None, prefix: str | None, as_json: bool) -> None:
     place = find_prefix(prefix, changes_it=True)
     if not place.generations():
         place.require_active()
-    with lock.writing(place):
-        record = upkeep.roll_back(place, number)
+    with prefix_lock.writing(place):
+        record = generations.roll_back(place, number)
     if as_json:
         console.emit_json(record.model_dump(include={"generation", "release"}))
     console.say(

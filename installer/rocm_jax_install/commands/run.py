@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
 from rocm_jax_install.commands import _nodes, _options
 
 
@@ -24,7 +24,7 @@ def command(words: tuple[str, ...], **options: Any) -> int:
     With --nodes or --hosts it runs once on each node, and the first rank that fails ends them all.
     """
     from rocm_jax_install.cluster import running
-    from rocm_jax_install.surroundings import user_variables
+    from rocm_jax_install.env.child_env import user_variables
 
     prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)
     generation, user = prefix.require_active(), user_variables()

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.text import format_table
 from rocm_jax_install.commands._options import json_option
-from rocm_jax_install.errors import Failure
-from rocm_jax_install.text import format_table
 
 if TYPE_CHECKING:
-    from rocm_jax_install.bench.mlperf import Score
+    from rocm_jax_install.mlperf.scoring import Score
 
 
 @click.command("score")
@@ -31,9 +31,9 @@ def command(folder: Path, rcps: Path | None, as_json: bool) -> None:
     DIR holds one result_N.txt for each run. The fastest and the slowest are dropped, and the mean of the
     rest is multiplied by the scaling factor. Exits with 1 if the runs earn no score.
     """
-    from rocm_jax_install.bench import mlperf
+    from rocm_jax_install.mlperf import scoring
 
-    score = mlperf.score(folder, rcps)
+    score = scoring.score(folder, rcps)
     if as_json:
         console.emit_json({"format": 1, **dataclasses.asdict(score)})
     else:

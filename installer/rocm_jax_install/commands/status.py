@@ -1,10 +1,12 @@
 import click
 
-from rocm_jax_install import console, lock, upkeep
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.text import format_table
 from rocm_jax_install.commands._options import find_prefix, json_option, prefix_option
-from rocm_jax_install.errors import BadInput
-from rocm_jax_install.prefix import Generation, Prefix
-from rocm_jax_install.text import format_table
+from rocm_jax_install.install import generations
+from rocm_jax_install.state import prefix_lock
+from rocm_jax_install.state.prefix import Generation, Prefix
 
 
 def _facts(prefix: Prefix, generation: Generation, active: Generation | None) -> dict[str, object]:
@@ -17,7 +19,7 @@ def _facts(prefix: Prefix, generation: Generation, active: Generation | None) ->
     else:
         facts |= record.model_dump(include={"release", "arch", "created", "partial"})
         facts |= {"stages": list(record.stages), "verification": record.verification.status}
-    return {**facts, "problem": upkeep.obstacle(prefix, generation)}
+    return {**facts, "problem": generations.obstacle(prefix, generation)}
 
 
 def _row(facts: dict[str, object]) -> list[str]:
@@ -40,15 +42,15 @@ def command(prefix: str | None, as_json: bool) -> None:
     place = find_prefix(prefix)
     active = place.active() if place.generations() else place.require_active()
     place.state()
-    generations = [_facts(place, generation, active) for generation in place.generations()]
-    writer = lock.holder(place)
+    listed = [_facts(place, generation, active) for generation in place.generations()]
+    writer = prefix_lock.holder(place)
     if as_json:
         facts = {"prefix": str(place.path), "active": active.number if active else None, "writer": writer}
-        console.emit_json({**facts, "generations": generations})
+        console.emit_json({**facts, "generations": listed})
         return
     heading = ["GENERATION", "RELEASE", "GPUS", "CREATED", "VERIFICATION", ""]
-    console.emit(format_table([heading, *map(_row, generations)]))
+    console.emit(format_table([heading, *map(_row, listed)]))
     if writer:
         console.say(f"An install is running, or was killed: {writer}")
-    if not active or upkeep.obstacle(place, active):
+    if not active or generations.obstacle(place, active):
         console.say(f"No sound generation is active. Run: rocm-jax-install all --prefix {place.path}")

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import click
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.commands._options import find_prefix, json_option, prefix_option
 from rocm_jax_install.commands._results import PATH
-from rocm_jax_install.errors import BadInput, Failure
 
 _PYTEST_USAGE_ERROR, _PYTEST_NO_TESTS = 4, 5
 
@@ -40,17 +40,18 @@ def command(
     \b
       rocm-jax-install test tests/unit/attention_test.py -k flash -x
     """
-    from rocm_jax_install.bench import maxtext_tests, outputs
+    from rocm_jax_install.bench import outputs
+    from rocm_jax_install.unit_tests import maxtext
 
     found = find_prefix(prefix)
     generation = found.require_active()
-    checkout = maxtext_tests.find_checkout(generation, checkout)
+    checkout = maxtext.find_checkout(generation, checkout)
     with tempfile.TemporaryDirectory() as spare:
-        plugins = maxtext_tests.report_plugins(found, generation, Path(spare), offline=offline)
+        plugins = maxtext.report_plugins(found, generation, Path(spare), offline=offline)
         folder = (out or outputs.new_folder(Path(), "tests")).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         show = console.say if as_json else console.emit
-        outcome = maxtext_tests.run(generation, checkout, plugins, folder, arguments, cloud=cloud, show=show)
+        outcome = maxtext.run(generation, checkout, plugins, folder, arguments, cloud=cloud, show=show)
     if as_json:
         mode = "cloud" if cloud else "decoupled"
         console.emit_json(

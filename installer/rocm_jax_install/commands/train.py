@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.text import format_duration, format_table
 from rocm_jax_install.commands import _nodes, _options
-from rocm_jax_install.errors import BadInput
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.text import format_duration, format_table
+from rocm_jax_install.state.prefix import Generation
 
 if TYPE_CHECKING:
-    from rocm_jax_install.training.launch import Outcome
+    from rocm_jax_install.training.launch import TrainingResult
 
 
 @click.command(short_help="Train a model, on one node or many.")
@@ -52,7 +52,7 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
       rocm-jax-install train llama2-7b --tiny
       rocm-jax-install train llama3.3-70b --precision fp8 --nodes 4 steps=100
     """
-    from rocm_jax_install.surroundings import user_variables
+    from rocm_jax_install.env.child_env import user_variables
     from rocm_jax_install.training import launch, recipe
 
     prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)
@@ -111,7 +111,7 @@ def _list(generation: Generation, as_json: bool) -> None:
     return console.emit(format_table([["MODEL", "THROUGH", "IN AMD'S GUIDE"], *table]))
 
 
-def _summarise(outcome: "Outcome", folder: Path, as_json: bool) -> None:
+def _summarise(outcome: "TrainingResult", folder: Path, as_json: bool) -> None:
     first, last = outcome.first_step, outcome.last_step
     if as_json:
         steps = {"first_step": first, "last_step": last}

@@ -2,11 +2,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rocm_jax_install import console
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.commands import _nodes, _options
 from rocm_jax_install.commands._install import carry_out, install_options
-from rocm_jax_install.errors import BadInput, Failure
-from rocm_jax_install.surroundings import user_variables
+from rocm_jax_install.env.child_env import user_variables
 
 if TYPE_CHECKING:
     from rocm_jax_install.cluster.hosts import Nodes
@@ -26,7 +26,7 @@ def command(**options: Any) -> None:
 
 
 def _on_nodes(nodes: "Nodes", options: dict[str, Any]) -> None:
-    from rocm_jax_install.cluster import proving
+    from rocm_jax_install.cluster import verify
     from rocm_jax_install.cluster.verdict import shortened
 
     used = (*_nodes.NAMES, "prefix", "train", "verify_timeout", "as_json", "force")
@@ -35,7 +35,7 @@ def _on_nodes(nodes: "Nodes", options: dict[str, Any]) -> None:
     prefix = _options.find_prefix(options["prefix"])
     generation = prefix.require_active()
     nodes = _nodes.for_generation(nodes, generation)
-    verdict = proving.verify(
+    verdict = verify.verify(
         generation, nodes, user_variables(), train=options["train"], timeout=options["verify_timeout"]
     )
     if options["as_json"]:
@@ -48,5 +48,5 @@ def _on_nodes(nodes: "Nodes", options: dict[str, Any]) -> None:
             details=[f"- {line}" for line in shortened(verdict.errors)],
             hint="`doctor` with the same nodes shows where they differ.",
         )
-    proving.record_success(prefix, generation, verdict)
+    verify.record_success(prefix, generation, verdict)
     console.say(f"Verification passed on {nodes.count} node{'s' * (nodes.count > 1)}.")

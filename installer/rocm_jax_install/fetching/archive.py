@@ -16,13 +16,13 @@ from typing import Any
 
 from isal import igzip_lib
 
-from rocm_jax_install import files, process
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base import files, process
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.text import MIB
 from rocm_jax_install.fetching.tar import LARGEST_TREE as LARGEST_TREE
 from rocm_jax_install.fetching.tar import MOST_MEMBERS as MOST_MEMBERS
 from rocm_jax_install.fetching.tar import Member, Reader, Refused
 from rocm_jax_install.fetching.writeback import Writeback
-from rocm_jax_install.text import MIB
 
 _MOST_LINK_TEXT = 32 * MIB
 _CHUNK = MIB

@@ -12,8 +12,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from rocm_jax_install import console, files
-from rocm_jax_install.errors import BadInput
+from rocm_jax_install.base import console, files
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.manifests.record import Versioned, read_stored
 
 

@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocm_jax_install import files, process
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base import files, process
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.fetching import archive
 from rocm_jax_install.fetching.cache import Cache, Note
 from rocm_jax_install.fetching.network import ATTEMPTS, Gone, Network, file_name, local_path
 from rocm_jax_install.fetching.transfer import Restart, Transfer
 from rocm_jax_install.manifests.record import DigestSource
-from rocm_jax_install.prefix import Memory
-from rocm_jax_install.redact import public_url
+from rocm_jax_install.state.prefix import StateFile
 
 # Reads the file as it arrives. It may be called again, and must then start from nothing.
 Consumer = Callable[[Iterator[bytes]], None]
@@ -56,7 +56,7 @@ def _digest_while(blocks: Iterable[bytes], consume: Consumer | None) -> str:
 
 
 class Downloader:
-    def __init__(self, network: Network, cache: Cache, memory: Memory, accepted: Collection[str]) -> None:
+    def __init__(self, network: Network, cache: Cache, memory: StateFile, accepted: Collection[str]) -> None:
         self.network, self.cache = network, cache
         self._memory, self._accepted = memory, accepted
         self._turns: dict[str, threading.Lock] = {}

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from rocm_jax_install import files, process
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base import files, process
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.manifests.schema import Source
-from rocm_jax_install.redact import public_url
 
 _ATTEMPTS = 4
 _TRANSIENT = re.compile(

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from rocm_jax_install.errors import BadInput
-from rocm_jax_install.redact import public_url
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.redact import public_url
 
 # As FROM, this stands for the default package index.
 DEFAULT_INDEX = "pypi"

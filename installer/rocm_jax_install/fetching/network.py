@@ -9,9 +9,9 @@ from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
 from rocm_jax_install import __version__
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.fetching import mirrors
-from rocm_jax_install.redact import public_url
 
 ATTEMPTS = 5
 _LONGEST_RETRY_AFTER = 300

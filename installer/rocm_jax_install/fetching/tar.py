@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from rocm_jax_install.text import MIB, format_size
+from rocm_jax_install.base.text import MIB, format_size
 
 MOST_MEMBERS = 250_000
 LARGEST_TREE = 500 * 10**9

@@ -10,13 +10,13 @@ from pathlib import Path
 import requests
 import urllib3
 
-from rocm_jax_install import files, process
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base import files, process
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.redact import public_url
+from rocm_jax_install.base.text import MIB, format_size
 from rocm_jax_install.fetching import writeback
 from rocm_jax_install.fetching.network import ATTEMPTS, Network, refuse_web_page
-from rocm_jax_install.redact import public_url
-from rocm_jax_install.text import MIB, format_size
 
 LARGEST_DOWNLOAD = 200 * 10**9
 _CONNECTIONS = 6

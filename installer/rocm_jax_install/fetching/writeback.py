@@ -4,8 +4,8 @@ import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from rocm_jax_install import files
-from rocm_jax_install.text import MIB
+from rocm_jax_install.base import files
+from rocm_jax_install.base.text import MIB
 
 _STRETCH = 8 * MIB
 _FLUSH_AFTER = 32 * MIB

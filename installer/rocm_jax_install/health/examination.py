@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from rocm_jax_install.base.errors import Failure, UnfitHost
+from rocm_jax_install.base.text import format_size
 from rocm_jax_install.env.activation import without_activation
-from rocm_jax_install.errors import Failure, UnfitHost
 from rocm_jax_install.health import devices, foreign, kernel, libraries, network, settings, stack
 from rocm_jax_install.health.machine import Machine
 from rocm_jax_install.health.subject import Subject
 from rocm_jax_install.host import gpus, resources, system
 from rocm_jax_install.host.preflight import Finding
-from rocm_jax_install.text import format_size
 
 _SEVERITIES = ("error", "warning", "note")
 # The checks whose errors lie in the environment, not in the host.

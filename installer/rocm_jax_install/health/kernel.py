@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
+from rocm_jax_install.base.text import format_size
 from rocm_jax_install.health.machine import Machine
 from rocm_jax_install.host import resources
 from rocm_jax_install.host.preflight import GB, Finding
-from rocm_jax_install.text import format_size
 
 # Rules of thumb. Below them, compiling and feeding the GPUs starve.
 _MEMORY_PER_GPU = 8 * GB

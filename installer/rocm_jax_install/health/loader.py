@@ -14,7 +14,7 @@ from elftools.common.exceptions import ELFError
 from elftools.construct import ConstructError
 from elftools.elf.elffile import ELFFile
 
-from rocm_jax_install import process
+from rocm_jax_install.base import process
 
 _DEFAULT_FOLDERS = ("/lib64", "/usr/lib64", "/lib/{}-linux-gnu", "/usr/lib/{}-linux-gnu", "/lib", "/usr/lib")
 _WEAK = 2

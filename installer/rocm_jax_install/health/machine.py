@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocm_jax_install.errors import BadInput
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.host import gpus
 from rocm_jax_install.host.gpus import Gpu
 from rocm_jax_install.host.resources import read_setting

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocm_jax_install import process
+from rocm_jax_install.base import process
 from rocm_jax_install.health.machine import Machine, listed
 from rocm_jax_install.host.preflight import Finding
 from rocm_jax_install.logs.explain import explain_lines

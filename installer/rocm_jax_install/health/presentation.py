@@ -6,11 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 from rocm_jax_install import __version__
-from rocm_jax_install.console import plain
+from rocm_jax_install.base.console import plain
+from rocm_jax_install.base.text import format_size, format_table
 from rocm_jax_install.health.examination import Examination
 from rocm_jax_install.host import system
 from rocm_jax_install.host.preflight import Finding
-from rocm_jax_install.text import format_size, format_table
 
 _OWN_COMMAND = re.compile(r"`rocm-jax-install (?!run|doctor)[^`]+")
 

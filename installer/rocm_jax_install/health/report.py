@@ -8,14 +8,14 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rocm_jax_install import files
-from rocm_jax_install.errors import BadInput
+from rocm_jax_install.base import files
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.redact import MASK, is_secret_name, redact
 from rocm_jax_install.health import presentation
 from rocm_jax_install.health.examination import Examination
 from rocm_jax_install.health.machine import Machine
 from rocm_jax_install.host import gpus, resources
-from rocm_jax_install.prefix import Prefix
-from rocm_jax_install.redact import MASK, is_secret_name, redact
+from rocm_jax_install.state.prefix import Prefix
 
 _FOLDER = "rocm-jax-report"
 _MOST_LOGS, _LOG_TAIL_BYTES = 20, 200_000

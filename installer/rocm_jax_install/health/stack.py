@@ -6,13 +6,13 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rocm_jax_install import process
+from rocm_jax_install.base import process
+from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.env.activation import inside
-from rocm_jax_install.errors import Failure
 from rocm_jax_install.host.preflight import Finding
 from rocm_jax_install.manifests.record import Installed
-from rocm_jax_install.prefix import Generation
 from rocm_jax_install.python import site
+from rocm_jax_install.state.prefix import Generation
 
 _PRINT_VARIABLES = "import json, os; print(json.dumps(dict(os.environ)))"
 _PLUGIN = re.compile(r"jax-rocm\d+-(plugin|pjrt)")

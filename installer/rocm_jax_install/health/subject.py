@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rocm_jax_install import files, surroundings
-from rocm_jax_install.choose import Request, load_manifest
+from rocm_jax_install.base import files
+from rocm_jax_install.env import child_env
 from rocm_jax_install.host import gpus, interpreter, preflight, resources
 from rocm_jax_install.host.interpreter import Interpreter
 from rocm_jax_install.host.preflight import Finding, Needs
+from rocm_jax_install.install.request import Request, load_manifest
 from rocm_jax_install.manifests import loader
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.manifests.schema import Release
-from rocm_jax_install.prefix import Generation, Prefix
+from rocm_jax_install.state.prefix import Generation, Prefix
 
 _NO_PREFIX = Prefix(Path("/nonexistent"))
 _KERNEL_COMPILES = {"TransformerEngine's first attention call": Needs(("g++",), ("C++ headers",))}
@@ -45,7 +46,7 @@ def find_subject(
     prefix: Prefix | None, release: str | None, arch: str | None, python: str | None, *, on_this_host: bool
 ) -> Subject:
     """The prefix's active generation, unless there is none or another release is named."""
-    user = surroundings.user_variables()
+    user = child_env.user_variables()
     request = Request(prefix or _NO_PREFIX, ("all",), release, arch, python)
     generation = request.prefix.active()
     record = generation.record() if generation else None
@@ -59,7 +60,7 @@ def find_subject(
     if not on_this_host:
         return subject
     home = files.nearest_existing(prefix.path if prefix else Path(user.get("HOME") or "/").absolute())
-    scratch = files.nearest_existing(surroundings.scratch_path(request.prefix, user))
+    scratch = files.nearest_existing(child_env.scratch_path(request.prefix, user))
     disks = [
         Disk(use, str(path), resources.file_system_type(path), files.free_bytes(path))
         for use, path in (("prefix" if prefix else "home", home), ("scratch", scratch))
@@ -74,7 +75,7 @@ def find_subject(
 def _for_installing(
     request: Request, subject: Subject, user: Mapping[str, str], home: Path, scratch: Path
 ) -> tuple[Interpreter, list[Finding]]:
-    from rocm_jax_install import runner
+    from rocm_jax_install.install import runner
 
     targets = subject.release.host.targets
     if targets and not subject.for_other_nodes:
@@ -83,7 +84,7 @@ def _for_installing(
         request = dataclasses.replace(request, arch=",".join(detected or targets[:1]))
     planned = runner.make_plan(request, user)
     python, needs = planned.target.python, planned.host_needs()
-    env = surroundings.clean(user)
+    env = child_env.clean(user)
     findings = preflight.check_install(subject.release.host, python, needs, env, home, scratch)
     if python.path is None:
         fix = "An install downloads one from GitHub. If that is out of reach, name one with --python."
@@ -94,7 +95,7 @@ def _for_installing(
 def _for_running(
     generation: Generation, record: Installed, release: Release, user: Mapping[str, str]
 ) -> tuple[Interpreter | None, list[Finding]]:
-    env = surroundings.prepend(surroundings.clean(user), "LD_LIBRARY_PATH", record.choices.python_libraries)
+    env = child_env.prepend(child_env.clean(user), "LD_LIBRARY_PATH", record.choices.python_libraries)
     if (python := interpreter.describe(generation.python, env)) is None:
         return None, []
     tools = preflight.check_tools(_KERNEL_COMPILES if "te" in record.stages else {}, python, env)

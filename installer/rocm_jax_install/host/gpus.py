@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocm_jax_install import process
-from rocm_jax_install.errors import BadInput
+from rocm_jax_install.base import process
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.host import gpu_models
 
 AMD_VENDOR = "0x1002"

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from rocm_jax_install import process
-from rocm_jax_install.errors import BadInput, Failure
+from rocm_jax_install.base import process
+from rocm_jax_install.base.errors import BadInput, Failure
 
 _DESCRIBE = Path(__file__).with_name("describe_python.py")
 

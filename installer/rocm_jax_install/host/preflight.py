@@ -10,12 +10,12 @@ from typing import Literal
 
 from packaging.version import Version
 
-from rocm_jax_install import console, files, process
-from rocm_jax_install.errors import UnfitHost
+from rocm_jax_install.base import console, files, process
+from rocm_jax_install.base.errors import UnfitHost
+from rocm_jax_install.base.text import format_size
 from rocm_jax_install.host import resources, system
 from rocm_jax_install.host.interpreter import Interpreter
 from rocm_jax_install.manifests.schema import Host
-from rocm_jax_install.text import format_size
 
 GB = 10**9
 NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "cifs", "ceph", "wekafs")

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rocm_jax_install.console import plain
-from rocm_jax_install.errors import BadInput, Problem
+from rocm_jax_install.base.console import plain
+from rocm_jax_install.base.errors import BadInput, Problem
+from rocm_jax_install.base.process import CommandFailed
 from rocm_jax_install.logs.reading import STDIN, read_blocks
 from rocm_jax_install.logs.scan import Scan
 from rocm_jax_install.logs.signatures import Signature, catalogue
-from rocm_jax_install.process import CommandFailed
 
 UNKNOWN = "unknown"
 _ORDER = ("cause", UNKNOWN, "effect", "symptom")
@@ -24,7 +24,7 @@ _MOST_ADVICE = 2
 
 
 @dataclass(frozen=True)
-class Finding:
+class LogFinding:
     """`role` is cause, effect (a fault that a cause may explain), symptom or unknown."""
 
     id: str
@@ -48,7 +48,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    findings: list[Finding]
+    findings: list[LogFinding]
     files: list[str] = field(default_factory=list)
     lines: int = 0
     last_step: int | None = None
@@ -61,12 +61,12 @@ class _Log:
     rank: int | None = None
 
 
-def explain(paths: Iterable[Path | str]) -> list[Finding]:
+def explain(paths: Iterable[Path | str]) -> list[LogFinding]:
     """The findings in log files, folders of logs, or stdin for "-". A healthy log has none."""
     return diagnose(paths).findings
 
 
-def explain_lines(lines: Iterable[str], name: str = "output") -> list[Finding]:
+def explain_lines(lines: Iterable[str], name: str = "output") -> list[LogFinding]:
     """The findings in lines that are already in memory, such as the tail of a failed command."""
     scan = Scan()
     scan.feed("".join(line.rstrip("\r\n") + "\n" for line in lines))
@@ -81,7 +81,7 @@ def add_causes(problem: Problem) -> None:
 
 
 def diagnose(paths: Iterable[Path | str]) -> Diagnosis:
-    findings: list[Finding] = []
+    findings: list[LogFinding] = []
     files, lines, steps = [], 0, []
     for job in _jobs(paths):
         logs = [_read(source) for source in job]
@@ -94,7 +94,7 @@ def diagnose(paths: Iterable[Path | str]) -> Diagnosis:
     return Diagnosis(_merged(findings), files, lines, max(steps, default=None))
 
 
-def describe(finding: Finding) -> list[str]:
+def describe(finding: LogFinding) -> list[str]:
     """A finding as lines for people."""
     where = [f"{finding.file}:{finding.line}" if finding.line else finding.file]
     if finding.ranks:
@@ -143,7 +143,7 @@ def _read(source: Path | str) -> _Log:
     return _Log("stdin" if str(source) == STDIN else str(source), scan, _rank_of(Path(source)))
 
 
-def _conclude(logs: Sequence[_Log]) -> list[Finding]:
+def _conclude(logs: Sequence[_Log]) -> list[LogFinding]:
     """What the logs of one job add up to."""
     facts = {id for log in logs for id, _ in log.scan.sightings}
     findings = [finding for log in logs for finding in _sighted(log, facts)]
@@ -158,14 +158,14 @@ def _conclude(logs: Sequence[_Log]) -> list[Finding]:
     return findings
 
 
-def _sighted(log: _Log, facts: set[str]) -> Iterable[Finding]:
+def _sighted(log: _Log, facts: set[str]) -> Iterable[LogFinding]:
     for (_, title), seen in log.scan.sightings.items():
         signature = seen.signature
         survived = _trained_after(log, seen.last_line, seen.ranks)
         if signature.role == "context" or (signature.fatal and survived):
             continue
         if facts >= {*signature.needs} and facts.isdisjoint(signature.unless):
-            yield Finding(
+            yield LogFinding(
                 signature.id,
                 signature.role,
                 plain(title),
@@ -180,12 +180,12 @@ def _sighted(log: _Log, facts: set[str]) -> Iterable[Finding]:
             )
 
 
-def _unknown(log: _Log) -> Finding | None:
+def _unknown(log: _Log) -> LogFinding | None:
     traceback = log.scan.tracebacks.last_unknown()
     if not traceback or _trained_after(log, traceback.line, traceback.ranks):
         return None
     signature = catalogue()[UNKNOWN]
-    return Finding(
+    return LogFinding(
         UNKNOWN,
         UNKNOWN,
         signature.title,
@@ -200,8 +200,8 @@ def _unknown(log: _Log) -> Finding | None:
     )
 
 
-def _absence(signature: Signature, file: str, line: int, last_message: str) -> Finding:
-    return Finding(
+def _absence(signature: Signature, file: str, line: int, last_message: str) -> LogFinding:
+    return LogFinding(
         signature.id, signature.role, signature.title, signature.fix, file, line, _evidence(last_message)
     )
 
@@ -223,9 +223,9 @@ def _evidence(message: str, texts: Sequence[str] = ()) -> str:
     return f"{'... ' if start else ''}{message[start : start + _LONGEST_EVIDENCE]} ..."
 
 
-def _merged(findings: Iterable[Finding]) -> list[Finding]:
+def _merged(findings: Iterable[LogFinding]) -> list[LogFinding]:
     """One finding for each fault, whichever files and ranks showed it, with the likeliest root first."""
-    merged: dict[tuple[str, str], Finding] = {}
+    merged: dict[tuple[str, str], LogFinding] = {}
     for finding in findings:
         key = (finding.id, finding.evidence if finding.id == UNKNOWN else finding.title)
         if first := merged.get(key):

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from rocm_jax_install.errors import BadInput
-from rocm_jax_install.text import detect_encoding
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.text import detect_encoding
 
 STDIN = "-"
 _CHUNK = 1 << 20

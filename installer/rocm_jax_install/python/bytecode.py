@@ -8,10 +8,10 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from rocm_jax_install import files, process
-from rocm_jax_install.console import Step
+from rocm_jax_install.base import files, process
+from rocm_jax_install.base.console import Step
 from rocm_jax_install.env.activation import inside
-from rocm_jax_install.prefix import Generation
+from rocm_jax_install.state.prefix import Generation
 
 _IMPORT_EACH = Path(__file__).parent.parent / "env/import_each.py"
 _PATIENCE_SECONDS = 600

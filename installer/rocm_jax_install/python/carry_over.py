@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from rocm_jax_install import process
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base import process
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.fetching.network import local_path
 from rocm_jax_install.manifests.record import Installed
-from rocm_jax_install.prefix import Generation
 from rocm_jax_install.python import site
 from rocm_jax_install.python.uv import Uv
-from rocm_jax_install.redact import public_url
+from rocm_jax_install.state.prefix import Generation
 
 
 def _editable_source(distribution: site.Distribution) -> Path | None:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocm_jax_install import files
+from rocm_jax_install.base import files
 from rocm_jax_install.host import resources
 from rocm_jax_install.python.site import Distribution, record_digest
 

@@ -7,7 +7,8 @@ import requests
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.fetching.cache import Note
 from rocm_jax_install.fetching.download import Downloader
 from rocm_jax_install.fetching.network import Gone, Network, file_name, local_path
@@ -16,7 +17,6 @@ from rocm_jax_install.manifests.loader import canonical
 from rocm_jax_install.manifests.record import DigestSource
 from rocm_jax_install.manifests.schema import ANY_VERSION
 from rocm_jax_install.python.lock import Locked, best_file
-from rocm_jax_install.redact import public_url
 
 
 class NotListed(Gone):

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rocm_jax_install import console, files
+from rocm_jax_install.base import console, files
 from rocm_jax_install.fetching.cache import Cache
 from rocm_jax_install.python import contents
 

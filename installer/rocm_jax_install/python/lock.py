@@ -10,7 +10,7 @@ import tomli
 from packaging import tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from rocm_jax_install.errors import BadInput
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.fetching.network import file_name
 from rocm_jax_install.host.interpreter import Interpreter
 from rocm_jax_install.manifests.record import DigestSource

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.manifests.loader import canonical
 
 

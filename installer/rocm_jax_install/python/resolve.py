@@ -13,9 +13,11 @@ import tomli_w
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from rocm_jax_install import files, process, tasks
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import BadInput, Failure
+from rocm_jax_install.base import files, process, tasks
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import BadInput, Failure
+from rocm_jax_install.base.redact import public_url
+from rocm_jax_install.base.text import MIB, read_text
 from rocm_jax_install.fetching.download import Downloader
 from rocm_jax_install.host.interpreter import Interpreter
 from rocm_jax_install.manifests.loader import Manifest, canonical
@@ -24,8 +26,6 @@ from rocm_jax_install.python import index, lock
 from rocm_jax_install.python.lock import Lock, Locked
 from rocm_jax_install.python.requirements import Wanted, hashes_by_release
 from rocm_jax_install.python.uv import Uv
-from rocm_jax_install.redact import public_url
-from rocm_jax_install.text import MIB, read_text
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rocm_jax_install import files
+from rocm_jax_install.base import files
 from rocm_jax_install.manifests.loader import canonical
 from rocm_jax_install.manifests.record import Installed
 

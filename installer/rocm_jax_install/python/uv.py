@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from rocm_jax_install import files, process
-from rocm_jax_install.console import Step
+from rocm_jax_install.base import files, process
+from rocm_jax_install.base.console import Step
 
 
 class Uv:

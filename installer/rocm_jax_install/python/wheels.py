@@ -9,17 +9,17 @@ from typing import Any
 import tomli_w
 from packaging.utils import parse_wheel_filename
 
-from rocm_jax_install import console, files, tasks
-from rocm_jax_install.console import Step
-from rocm_jax_install.errors import Failure
+from rocm_jax_install.base import console, files, tasks
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.fetching.download import Downloader, Fetched
 from rocm_jax_install.host.interpreter import Interpreter
 from rocm_jax_install.manifests.record import Package
-from rocm_jax_install.prefix import Generation
 from rocm_jax_install.python import linking
 from rocm_jax_install.python.lock import Locked
 from rocm_jax_install.python.uv import Uv
-from rocm_jax_install.store import with_older_glibcs
+from rocm_jax_install.state.prefix import Generation
+from rocm_jax_install.state.store import with_older_glibcs
 
 
 @dataclass(frozen=True)

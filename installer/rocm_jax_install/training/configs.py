@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from rocm_jax_install.errors import BadInput
-from rocm_jax_install.text import read_text
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.text import read_text
 
 Table = dict[str, Any]
 _LONGEST_CHAIN = 32

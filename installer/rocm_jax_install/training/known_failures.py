@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from rocm_jax_install.errors import BadInput
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.manifests.record import Installed
 
 # With XLA's autotuning off, their experts' fp8 products overflow (Primus, backends/maxtext/env_spec.py).

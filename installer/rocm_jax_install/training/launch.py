@@ -11,17 +11,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
-from rocm_jax_install import console, files
+from rocm_jax_install.base import console, files
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.redact import MASK, is_secret_name
 from rocm_jax_install.cluster import hosts, preview, variables
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.session import Ending, Node, connect, grouped
 from rocm_jax_install.cluster.variables import Setting, Settings
-from rocm_jax_install.errors import Failure
 from rocm_jax_install.logs import explain
 from rocm_jax_install.logs.steps import Step, parse_evaluation, parse_step
 from rocm_jax_install.manifests.record import Installed
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.redact import MASK, is_secret_name
+from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import recipe as recipes
 from rocm_jax_install.training.recipe import Recipe, Training
 
@@ -35,7 +35,7 @@ OnLine = Callable[[Node, str], str | None]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingResult:
     """`failure` is None if it trained. The lists have one entry for each rank."""
 
     recipe: Recipe
@@ -90,7 +90,7 @@ def _describe(
 
 def describe(generation: Generation, training: Training, choice: Nodes, user: Mapping[str, str]) -> str:
     """What `train` would run. It reaches no node, and writes nothing."""
-    record, nodes = generation.record(), preview.imagined(choice, user, generation)
+    record, nodes = generation.record(), preview.placeholder_nodes(choice, user, generation)
     training = replace(training, folder=training.folder.absolute())
     recipe, settings = _prepare(generation, record, training, choice, nodes, user)
     return _describe(generation, record, choice, user, nodes, recipe, settings)
@@ -206,11 +206,11 @@ def train(
     on_line: OnLine | None = None,
     *,
     quiet: bool = False,
-) -> Outcome:
+) -> TrainingResult:
     """A run that fails is an outcome. Bad input, and nodes that cannot be reached, raise."""
     record, training = generation.record(), replace(training, folder=training.folder.absolute())
     # What can be refused is refused now, before any wait for nodes.
-    _prepare(generation, record, training, choice, preview.imagined(choice, user, generation), user)
+    _prepare(generation, record, training, choice, preview.placeholder_nodes(choice, user, generation), user)
     folder = training.folder
     with connect(choice, user, generation) as session, contextlib.ExitStack() as stack:
         nodes, started = session.nodes, time.monotonic()
@@ -256,7 +256,7 @@ def train(
     elif not failed and watch.last and watch.planned and watch.last.step + 1 < watch.planned:
         console.warn(f"Training ended at step {watch.last.step} of {watch.planned}; {logs[0]} may say why")
     devices = variables.values(settings[0]).get("GPUS_PER_NODE", "0")
-    return Outcome(
+    return TrainingResult(
         recipe,
         _failure(failed, logs[failed.node.rank]) if failed else None,
         nodes,

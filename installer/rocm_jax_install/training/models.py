@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rocm_jax_install.errors import BadInput, did_you_mean
-from rocm_jax_install.prefix import Generation
+from rocm_jax_install.base.errors import BadInput, did_you_mean
+from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import configs
 
 # The models of AMD's benchmarking guide, by MaxText's names, with the sequence length that we default to.

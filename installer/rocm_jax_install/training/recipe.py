@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from rocm_jax_install import files
+from rocm_jax_install.base import files
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.redact import is_secret_name
 from rocm_jax_install.cluster import variables
 from rocm_jax_install.cluster.session import Job, Node
 from rocm_jax_install.cluster.variables import Setting, Settings
 from rocm_jax_install.env.activation import inside
-from rocm_jax_install.errors import BadInput
 from rocm_jax_install.manifests.record import Installed
-from rocm_jax_install.prefix import Generation
-from rocm_jax_install.redact import is_secret_name
+from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import configs, known_failures, models, primus
 from rocm_jax_install.training.models import Model
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from rocm_jax_install.base.errors import BadInput, UnfitHost
 from rocm_jax_install.cluster.hosts import Nodes
-from rocm_jax_install.errors import BadInput, UnfitHost
 
 TIMEOUT_VARIABLE = "ROCM_JAX_NODE_TIMEOUT"
 

@@ -11,10 +11,10 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from rocm_jax_install import console, process
+from rocm_jax_install.base import console, process
+from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.cluster import hosts
 from rocm_jax_install.cluster.launchers.base import AgentCommand, Launcher, Link
-from rocm_jax_install.errors import BadInput, Failure
 
 _NO_SLURM = "--nodes N uses Slurm. Without it, name the nodes with --hosts."
 # salloc keeps the nodes while this runs, and this ends with its standard input, so even with a killed caller.

@@ -1,0 +1,286 @@
+"""Carries out a plan: resolves, fetches and builds what is missing, and writes one candidate generation."""
+
+import functools
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from rocm_jax_install import __version__
+from rocm_jax_install.base import console, files, tasks
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.tasks import Task
+from rocm_jax_install.base.text import format_table
+from rocm_jax_install.building import variables
+from rocm_jax_install.building.build_context import BuildContext
+from rocm_jax_install.env import activation, modulefile
+from rocm_jax_install.fetching import archive
+from rocm_jax_install.fetching.git import is_commit, source_key
+from rocm_jax_install.host import gpus, system
+from rocm_jax_install.install.plan import Action, Plan
+from rocm_jax_install.manifests.record import Activation, HostFacts, Installed, StageState, Verification
+from rocm_jax_install.manifests.stage_names import TENSORFLOW_VARIANTS, StageName
+from rocm_jax_install.python import bytecode, linking, lock
+from rocm_jax_install.python.carry_over import carry_over
+from rocm_jax_install.python.lock import Lock
+from rocm_jax_install.python.requirements import Wanted
+from rocm_jax_install.python.resolve import ask
+from rocm_jax_install.python.wheels import Wheel, built_wheel
+from rocm_jax_install.state.store import Entry, Facts
+
+# The name under which the work of all stages on Python packages is shown and logged.
+PACKAGES = "packages"
+
+
+class Assembler:
+    def __init__(self, plan: Plan, work: BuildContext) -> None:
+        self._actions, self._work, self._tools, self._target = plan.actions, work, work.tools, plan.target
+        self._generation = work.generation
+        self._stages = [action.stage for action in plan.actions]
+        self._entries: dict[StageName, Entry | None] = {each.stage.name: each.entry for each in plan.actions}
+        self._excluded: list[str] = []
+        self._forced = any(action.forced for action in plan.actions)
+
+    def assemble(self, previous: Lock | None, *, parent: int | None, afresh: bool) -> Installed:
+        """Returns the candidate's record, unverified and not yet written."""
+        self._generation.path.mkdir(parents=True)
+        if self._forced and self._tools.uv.cache.exists():
+            # A file that was edited in a venv was edited in this cache too, through their hard link.
+            files.discard(self._tools.uv.cache)
+        wanted = Wanted()
+        for more in tasks.each(lambda stage: stage.prepare(self._work), self._stages):
+            wanted.add(more or Wanted())
+        resolved = self._resolve(wanted, previous, afresh)
+        tasks.run_all(self._tasks(resolved, wanted))
+        self._install_built_wheels()
+        for stage in self._stages:
+            stage.finish(self._work, self._entries[stage.name])
+        return self._describe(parent)
+
+    def _resolve(self, wanted: Wanted, previous: Lock | None, afresh: bool) -> Lock:
+        pins = {name: pin for stage in self._stages for name, pin in stage.pins().items()}
+        question = ask(self._target.manifest, pins, wanted, self._target.python)
+        self._excluded = question.excludes
+        with self._tools.step(PACKAGES, "resolving") as step:
+            self._work.lock = self._work.resolver.resolve(question, step, previous=previous, afresh=afresh)
+        return self._work.lock
+
+    def _tasks(self, resolved: Lock, wanted: Wanted) -> dict[str, Task]:
+        graph = {PACKAGES: Task(lambda: self._install_locked(resolved, wanted))}
+        # Whatever can be missing from a server has been fetched, or seen, before the first long build.
+        fetches = [PACKAGES, *(f"fetch {action.stage.name}" for action in self._actions)]
+        for action in self._actions:
+            name, compiles = action.stage.name, action.stage.compiles
+            needs = [f"place {need}" for need in action.stage.needs]
+            if action.verb == "build":
+                graph[f"fetch {name}"] = Task(functools.partial(self._fetch, action))
+                after = [*fetches, *needs] if compiles else [f"fetch {name}"]
+                graph[f"make {name}"] = Task(
+                    functools.partial(self._build, action), after, exclusive=compiles
+                )
+            elif action.verb == "restore":
+                graph[f"make {name}"] = Task(functools.partial(self._restore, action))
+            graph[f"place {name}"] = Task(functools.partial(self._place, action), [PACKAGES, f"make {name}"])
+        return graph
+
+    def _install(self, wheels: list[Wheel], step: Step, *, linked: bool = False) -> None:
+        wheelhouse = self._work.wheelhouse
+        if linked and (folder := linking.shared_folder(self._tools.cache, self._target.prefix.path)):
+            wheelhouse.link(wheels, self._generation, folder, step)
+        else:
+            wheelhouse.install(wheels, self._generation.venv, step)
+        self._work.packages |= {wheel.package.name: wheel.package for wheel in wheels}
+
+    def _install_locked(self, resolved: Lock, wanted: Wanted) -> None:
+        assert self._target.python.path is not None
+        archives = {name: url for name, url in wanted.archives.items() if name not in resolved.versions()}
+        with self._tools.step(
+            PACKAGES, f"downloading and installing {len(resolved.packages) + len(archives)}"
+        ) as step:
+            self._tools.uv.make_venv(self._generation.venv, self._target.python.path, step)
+            wheels = self._work.wheelhouse.gather(resolved.packages, archives, step)
+            self._install(wheels, step, linked=self._target.choices.link_packages and not self._forced)
+            known = [
+                replace(each, sha256=self._work.packages[each.name].sha256) for each in resolved.packages
+            ]
+            self._work.resolver.keep(Lock(resolved.key, known))
+            self._generation.lock_path.write_text(Lock(resolved.key, known).as_toml())
+
+    def _fetch(self, action: Action) -> None:
+        with self._tools.step(
+            action.stage.name, "fetching" if action.stage.compiles else "asking the server"
+        ) as step:
+            if action.stage.compiles:
+                self._work.open_folder(action.stage, step, afresh=action.forced)
+            action.stage.fetch(self._work, step)
+
+    def _build(self, action: Action) -> None:
+        stage, work = action.stage, self._work
+        inputs = stage.inputs()
+        assert inputs is not None
+        doing = f"building with {work.jobs} jobs" if stage.compiles else "downloading and unpacking"
+        with self._tools.step(stage.name, doing) as step:
+            entry = self._tools.store.create(stage.name, inputs, lambda out: stage.build(work, step, out))
+            self._entries[stage.name] = entry
+            files.discard(work.folder(stage))
+
+    def _restore(self, action: Action) -> None:
+        name, inputs = action.stage.name, action.cached
+        assert inputs is not None
+        with self._tools.step(name, "taking the build from the cache"):
+            found = self._tools.cache.find(name, inputs)
+            if found is None:
+                raise Failure("the build has just been deleted from the cache")
+
+            def fill(out: Path) -> Facts:
+                archive.unpack(files.read_blocks(found[0]), out, str(found[0]))
+                return found[1]
+
+            self._entries[name] = self._tools.store.create(name, inputs, fill)
+
+    def _place(self, action: Action) -> None:
+        stage, entry = action.stage, self._entries[action.stage.name]
+        stage.place(self._work, entry)
+        cache = self._tools.cache
+        if (
+            entry
+            and stage.compiles
+            and cache.shares
+            and (action.forced or not cache.shared_has(stage.name, entry.inputs))
+        ):
+            with self._tools.step(stage.name, "sharing the build"):
+                self._work.publish(stage, entry)
+
+    def _install_built_wheels(self) -> None:
+        wheels = [
+            built_wheel(path, entry.facts["sha256"], entry.facts["url"])
+            for entry in filter(None, self._entries.values())
+            for path in entry.tree.glob("*.whl")
+        ]
+        if wheels:
+            with self._tools.step(PACKAGES, "installing the built wheels") as step:
+                self._install(wheels, step)
+
+    def _activation(self) -> Activation:
+        generation = self._generation
+        places = {name: path for stage in self._stages for name, path in stage.places(generation).items()}
+        venv, *others = (stage.activation(generation, self._entries[stage.name]) for stage in self._stages)
+        return variables.combine([venv, variables.from_manifest(self._target, places), *others])
+
+    def _write_files(self, wanted: Activation, title: str) -> None:
+        generation, packages = self._generation, sorted(self._work.packages.items())
+        listing = [
+            ["Package", "Version"],
+            ["-" * 7, "-" * 7],
+            *([name, each.version] for name, each in packages),
+        ]
+        texts = {
+            "env.sh": activation.render(wanted, title),
+            modulefile.PLACE: modulefile.render(wanted, title),
+            ".manifest/requirements.txt": format_table(listing) + "\n",
+            generation.constraints_path.name: "".join(
+                f"{name}=={each.version}\n" for name, each in packages if each.origin != "editable"
+            ),
+            **self._target.manifest.files(),
+        }
+        for name, text in texts.items():
+            (generation.path / name).parent.mkdir(exist_ok=True)
+            (generation.path / name).write_bytes(os.fsencode(text))
+
+    def _describe(self, parent: int | None) -> Installed:
+        target, generation, work = self._target, self._generation, self._work
+        release, python, wanted = target.release, target.python, self._activation()
+        self._write_files(wanted, f"rocm-jax-install: {release.name}, generation {generation.number}")
+        present = {
+            *target.stages,
+            *(TENSORFLOW_VARIANTS if set(TENSORFLOW_VARIANTS) & set(target.stages) else ()),
+        }
+        entries = self._entries
+        return Installed(
+            release=release.name,
+            generation=generation.number,
+            parent=parent,
+            created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            installer=__version__,
+            prefix=str(target.prefix.path),
+            platform=release.platform,
+            partial=not present >= set(release.stages),
+            arch=target.arch,
+            host=HostFacts(
+                name=os.uname().nodename,
+                distribution=system.distribution().name,
+                kernel=os.uname().release,
+                machine=python.machine,
+                glibc=python.glibc,
+                glibcxx=python.glibcxx,
+                gpus=[gpu.model or gpu.arch for gpu in gpus.from_kfd()],
+            ),
+            choices=target.choices.model_copy(update={"python": str(python.path)}),
+            stages={
+                stage.name: StageState(
+                    settings={**(entry.inputs if (entry := entries[stage.name]) else {}), **stage.settings()},
+                    entry=entry.path.name if entry else None,
+                    route=target.routes.get(stage.name),
+                )
+                for stage in self._stages
+            },
+            commits={
+                source_key(source): target.commit(source)
+                for stage in self._stages
+                for source in stage.sources()
+                if not is_commit(source.ref)
+            },
+            components={
+                name: component
+                for stage in self._stages
+                for name, component in stage.components(work, entries[stage.name]).items()
+            },
+            packages=[package for _, package in sorted(work.packages.items())],
+            excluded=[name for name in self._excluded if name not in work.packages],
+            files={
+                str(path.relative_to(generation.path)): files.sha256_of(path)
+                for path in (generation.env_script, *work.overlaid)
+            },
+            variables=wanted.variables(),
+            activation=wanted,
+            imports=[module for stage in self._stages for module in stage.imports()],
+            verification=Verification(status="unverified", platform=release.platform, reason="--no-verify"),
+        )
+
+
+def previous_lock(work: BuildContext, record: Installed | None) -> Lock | None:
+    """The active generation's versions are kept while the release stays the same."""
+    if record is None or record.release != work.target.release.name:
+        return None
+    path = work.target.prefix.generation(record.generation).lock_path
+    return lock.read(path) if path.exists() else None
+
+
+def inherit(work: BuildContext, record: Installed, made: Installed, *, packages: bool) -> bool:
+    """Bring over the user's packages and the bytecode. Returns whether that bytecode is enough."""
+    old, tools = work.target.prefix.generation(record.generation), work.tools
+    with tools.step(PACKAGES, f"carrying over from generation {old.number}") as step:
+        if packages:
+            carry_over(old, record, work.generation, made.excluded, tools.uv, step)
+        _report_left_checkouts(work, record)
+        return bytecode.inherit(old, work.generation, tools.env, step) and set(made.imports) <= set(
+            record.imports
+        )
+
+
+def write_bytecode(work: BuildContext, made: Installed) -> None:
+    """For a generation that is not verified, and so has imported nothing yet."""
+    if made.imports:
+        with work.tools.step("bytecode", "importing the main modules once") as step:
+            bytecode.warm_up(work.generation, made.imports, work.tools.env, step)
+
+
+def _report_left_checkouts(work: BuildContext, record: Installed) -> None:
+    """Edits stay in the checkout of the old commit, and the user should know."""
+    old = work.target.prefix.generation(record.generation)
+    for name in ("maxtext", "Primus"):
+        before, component = (old.path / name).resolve(), record.components.get(name.lower())
+        left = before.is_dir() and before != (work.generation.path / name).resolve()
+        if left and component and component.commit and work.tools.git.has_changes(before, component.commit):
+            console.warn(f"{name} has moved on to another commit. Your changes are kept in {before}")

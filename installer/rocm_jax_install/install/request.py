@@ -1,0 +1,241 @@
+"""From a request to a target. A flag beats a variable, which beats what the prefix remembers."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, cast
+
+from pydantic import ValidationError
+
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput, UnfitHost, did_you_mean
+from rocm_jax_install.base.redact import public_url
+from rocm_jax_install.building.target import Target
+from rocm_jax_install.env import child_env
+from rocm_jax_install.host import gpus, interpreter
+from rocm_jax_install.host.interpreter import Interpreter
+from rocm_jax_install.manifests import loader
+from rocm_jax_install.manifests.loader import Manifest
+from rocm_jax_install.manifests.record import Choices, Installed
+from rocm_jax_install.manifests.schema import Release
+from rocm_jax_install.manifests.stage_names import (
+    STAGE_NAMES,
+    STAGE_WORDS,
+    TE_SOURCE,
+    TENSORFLOW_VARIANTS,
+    StageName,
+)
+from rocm_jax_install.stages import STAGES, te
+from rocm_jax_install.state.prefix import Prefix
+
+# AMD's variables that choose a source, and the manifest key that each replaces.
+SOURCE_VARIABLES = {
+    "THEROCK_TARBALL": "rocm.tarball",
+    "MAXTEXT_BRANCH": "maxtext.source.ref",
+    "MAXTEXT_DEVICE": "maxtext.requirements",
+    "TE_SOURCE_COMMIT": "te.source.ref",
+    "PRIMUS_COMMIT": "primus.source.ref",
+    "PRIMUS_TURBO_BRANCH": "turbo.source.ref",
+}
+_ALWAYS: tuple[StageName, ...] = ("venv", "manifest", "verify")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command line of an install."""
+
+    prefix: Prefix
+    words: tuple[str, ...] = ()
+    release: str | None = None
+    arch: str | None = None
+    python: str | None = None
+    jobs: int | None = None
+    cache: Path | None = None
+    mirrors: Mapping[str, str] = field(default_factory=dict)
+    offline: bool = False
+    force: bool = False
+    update: bool = False
+    te_from_source: bool | None = None
+    accepted_digests: tuple[str, ...] = ()
+    carry_over: bool = True
+    verify: bool = True
+    train: bool = False
+    verify_timeout: int = 1800
+    link_packages: bool | None = None
+
+    def __post_init__(self) -> None:
+        for word in self.words:
+            if word not in STAGE_WORDS:
+                raise BadInput(f"Unknown stage `{word}`", hint=did_you_mean(word, STAGE_WORDS))
+        if set(TENSORFLOW_VARIANTS) <= set(self.words):
+            raise BadInput("tf_source and tf_cpu_fix are two ways to get TensorFlow: name one")
+        if TE_SOURCE in self.words and self.te_from_source is False:
+            raise BadInput("te_source and --auto contradict each other")
+
+    @property
+    def named(self) -> set[StageName]:
+        """The stages that are spelt out, `all` apart."""
+        words = {"te" if word == TE_SOURCE else word for word in self.words if word != "all"}
+        return cast(set[StageName], words | ({"te"} if self.te_from_source is not None else set()))
+
+
+def load_manifest(request: Request, baseline: Installed | None) -> tuple[Manifest, str | None]:
+    """The manifest, and the reference by which a later run finds it again."""
+    reference = request.release or (baseline.choices.release if baseline else loader.DEFAULT_RELEASE)
+    shipped = reference in loader.shipped_names()
+    if baseline and not request.release and not shipped and not os.path.exists(reference or ""):
+        if reference:
+            console.warn(f"{reference} is gone; using the copy that the active generation keeps")
+        return loader.load(str(request.prefix.generation(baseline.generation).manifest_path)), reference
+    assert reference is not None
+    manifest = loader.load(reference)
+    return manifest, reference if shipped else str(manifest.path)
+
+
+def _source_variables(
+    prefix: Prefix, user: Mapping[str, str], remembered: Mapping[str, str]
+) -> dict[str, str]:
+    """An empty value makes the prefix forget."""
+    values = {**remembered, **{name: user[name] for name in SOURCE_VARIABLES if name in user}}
+    if (tarball := values.get("THEROCK_TARBALL")) and "://" not in tarball:
+        values["THEROCK_TARBALL"] = Path(tarball).resolve().as_uri()
+    if "MAXTEXT_DIR" in user:
+        folder = Path(os.path.realpath(user["MAXTEXT_DIR"] or prefix.current))
+        ours = any(folder.is_relative_to(path) for path in (prefix.checkouts, prefix.path / "generations"))
+        values["MAXTEXT_DIR"] = str(folder) if folder.is_dir() and not ours else ""
+    return {name: value for name, value in values.items() if value}
+
+
+def _with_variables(manifest: Manifest, variables: Mapping[str, str]) -> Manifest:
+    for name in variables.keys() & SOURCE_VARIABLES.keys():
+        data = manifest.release.model_dump()
+        *parents, last = SOURCE_VARIABLES[name].split(".")
+        table: Any = data
+        for parent in parents:
+            table = table and table[parent]
+        if not table or not table[last]:
+            console.warn(f"{name} is set, but means nothing to the release {manifest.release.name}")
+            continue
+        value: Any = variables[name]
+        if name == "THEROCK_TARBALL":
+            value = table[last] if value == table[last]["url"] else {"url": value}
+        elif name == "MAXTEXT_DEVICE":
+            value = f"{os.path.dirname(table[last])}/{value}-requirements.txt"
+        table[last] = value
+        try:
+            manifest = replace(manifest, release=Release.model_validate(data))
+        except ValidationError as error:
+            raise BadInput(f"{name}: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+    return manifest
+
+
+def _arch(
+    request: Request, release: Release, baseline: Installed | None, user: Mapping[str, str]
+) -> list[str]:
+    supported = release.host.targets
+    if release.platform == "cpu":
+        if request.arch:
+            raise BadInput(f"--arch: the release {release.name} uses no GPU")
+        return []
+    if request.arch is not None:
+        return gpus.parse_targets(request.arch, supported, "--arch")
+    if user.get("PYTORCH_ROCM_ARCH"):
+        return gpus.parse_targets(user["PYTORCH_ROCM_ARCH"], supported, "PYTORCH_ROCM_ARCH")
+    if baseline and baseline.arch:
+        return gpus.parse_targets(",".join(baseline.arch), supported, "The prefix's own targets")
+    found = sorted({gpu.arch for gpu in gpus.detect(user)})
+    if usable := [target for target in found if target in supported]:
+        return usable
+    problem = f"This host's GPUs are {', '.join(found)}" if found else "No AMD GPU was found on this host"
+    raise UnfitHost(
+        f"{problem}; {release.name} is for {' and '.join(supported)}",
+        hint=f"Add --arch {supported[0]} (or mi300x, mi355x, ...) to install for other nodes, "
+        "or --cpu to install for this one.",
+    )
+
+
+def _python(request: Request, minor: str, baseline: Installed | None, user: Mapping[str, str]) -> Interpreter:
+    remembered = baseline.choices if baseline else None
+    env = child_env.clean(user)
+    env = child_env.prepend(env, "LD_LIBRARY_PATH", remembered.python_libraries if remembered else [])
+    for source, command in (("--python", request.python), ("PRIMUS_PYTHON", user.get("PRIMUS_PYTHON"))):
+        if command:
+            return interpreter.named(command, source, minor, env)
+    first = [Path(remembered.python)] if remembered and remembered.python else []
+    return interpreter.find(
+        minor, [*first, *interpreter.downloaded(request.prefix.pythons, minor)], env, user
+    )
+
+
+def _stages(
+    request: Request, release: Release, baseline: Installed | None
+) -> tuple[list[StageName], StageName | None]:
+    """What the prefix had, plus what is named, plus what those need; and the chosen TensorFlow."""
+    for name in sorted(request.named):
+        if not release.offers(name):
+            offered = ", ".join(each for each in STAGE_NAMES if release.offers(each))
+            raise BadInput(f"The release {release.name} has no stage `{name}`", hint=f"It has: {offered}.")
+    wanted = {*_ALWAYS, *request.named, *(release.stages if "all" in request.words else ())}
+    if baseline:
+        # A stage that was there by default goes when a new release no longer has it by default.
+        kept = {*release.stages, *TENSORFLOW_VARIANTS, *baseline.choices.optional_stages}
+        wanted |= baseline.stages.keys() & kept
+    variants: list[StageName | None] = [name for name in TENSORFLOW_VARIANTS if name in request.named]
+    variants += [baseline.choices.tensorflow] if baseline else []
+    chosen = next((name for name in variants if name and release.offers(name)), None)
+    if wanted & set(TENSORFLOW_VARIANTS):
+        default = next((name for name in TENSORFLOW_VARIANTS if name in release.stages), "tf_cpu_fix")
+        wanted = wanted - set(TENSORFLOW_VARIANTS) | {chosen or default}
+    wanted = set(filter(release.offers, wanted))
+
+    def needs(name: StageName) -> set[StageName]:
+        stage = STAGES[name]
+        return set(filter(release.offers, stage.needs)) - (set(stage.optional_needs) - set(release.stages))
+
+    while needed := {need for name in wanted for need in needs(name)} - wanted:
+        wanted |= needed
+    return [name for name in STAGE_NAMES if name in wanted], chosen
+
+
+def choose(
+    request: Request,
+    manifest: Manifest,
+    reference: str | None,
+    baseline: Installed | None,
+    user: Mapping[str, str],
+) -> Target:
+    """`baseline` is what stands until the request says otherwise: the active generation, or a bundle's."""
+    prefix, release = request.prefix, manifest.release
+    prefix.check_name(release.platform)
+    stages, tensorflow = _stages(request, release, baseline)
+    remembered = baseline.choices.variables if baseline else {}
+    if baseline and baseline.release != release.name:
+        remembered = {name: value for name, value in remembered.items() if name not in SOURCE_VARIABLES}
+    variables = _source_variables(prefix, user, remembered)
+    if not (release.maxtext and release.maxtext.source):
+        variables.pop("MAXTEXT_DIR", None)
+    manifest = _with_variables(manifest, variables)
+    arch = _arch(request, release, baseline, user)
+    python = _python(request, release.host.python, baseline, user)
+    from_source = True if TE_SOURCE in request.words else request.te_from_source
+    was_linked = bool(baseline and baseline.choices.link_packages)
+    choices = Choices(
+        release=reference,
+        python=str(python.path or ""),
+        python_libraries=list(python.library_folders),
+        optional_stages=[
+            name for name in stages if name not in (*release.stages, *_ALWAYS, *TENSORFLOW_VARIANTS)
+        ],
+        tensorflow=tensorflow,
+        te_from_source=bool(baseline and baseline.choices.te_from_source)
+        if from_source is None
+        else from_source,
+        link_packages=was_linked if request.link_packages is None else request.link_packages,
+        variables={name: public_url(value) for name, value in variables.items()},
+    )
+    commits = {} if request.update else {**prefix.state().commits, **(baseline.commits if baseline else {})}
+    target = Target(prefix, manifest, python, arch, stages, choices, commits)
+    if "te" not in stages:
+        return target
+    return te.choose_route(target, baseline, reconsider=request.update or from_source is False)

@@ -1,0 +1,165 @@
+"""Runs the probe in a generation, from a clean shell that sourced its env.sh, under a time limit."""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rocm_jax_install.base import files, process
+from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.env.activation import inside
+from rocm_jax_install.host import gpus, resources
+from rocm_jax_install.manifests.record import Check, Installed, Status, Verification
+from rocm_jax_install.state.prefix import Generation
+
+PROBE = Path(__file__).parent.parent / "env/probe"
+# Two, so that the all-reduce has something to do.
+CPU_DEVICES = 2
+_RCCL = "rocm/lib/librccl.so.1"
+
+
+def devices(record: Installed, user: Mapping[str, str]) -> tuple[list[str], str | None]:
+    """The architecture of each device that kernels could run on here, or none and the reason."""
+    if "jax" not in record.stages:
+        return [], "jax is not installed"
+    if record.platform == "cpu":
+        return ["cpu"] * CPU_DEVICES, None
+    usable, reason = gpus.usable(gpus.detect(user), user)
+    if others := sorted({gpu.arch for gpu in usable} - set(record.arch)):
+        return (
+            [],
+            f"this machine's GPUs are {', '.join(others)}, and the install is for {', '.join(record.arch)}",
+        )
+    return [gpu.arch for gpu in usable], reason
+
+
+def is_due(record: Installed, user: Mapping[str, str]) -> bool:
+    """Whether verifying here could tell more than the record does."""
+    status = record.verification.status
+    never_tried = record.verification.time is None
+    return status == "failed" or (status == "unverified" and (never_tried or bool(devices(record, user)[0])))
+
+
+def probe_spec(generation: Generation, record: Installed, arch: list[str], *, train: bool) -> dict[str, Any]:
+    on_rocm = record.platform == "rocm" and "jax" in record.stages
+    # ROCm from wheels is spread over several packages.
+    from_wheels = generation.rocm.resolve().is_relative_to(generation.venv)
+    return {
+        "platform": record.platform,
+        "compute": bool(arch),
+        "devices": len(arch) or None,
+        "arch": arch if on_rocm else [],
+        "imports": record.imports,
+        "tensorflow_from_source": "tf_source" in record.stages,
+        "rocm_roots": [str(generation.site_packages if from_wheels else generation.rocm)] if on_rocm else [],
+        "rccl": str(generation.path / _RCCL) if on_rocm and _RCCL in record.files else None,
+        "transformer_engine": "te" in record.stages,
+        "train": train,
+        "distributed": None,
+    }
+
+
+def clean_shell(record: Installed, folder: Path, user: Mapping[str, str]) -> dict[str, str]:
+    """Of the user's variables, only the scheduler's choice of GPUs is kept."""
+    env = {name: user[name] for name in gpus.VISIBILITY_VARIABLES if name in user}
+    env |= {
+        "PATH": "/usr/local/bin:/usr/bin:/bin",
+        "LANG": "C.UTF-8",
+        "HOME": str(folder),
+        "TMPDIR": str(folder),
+    }
+    env |= {"DECOUPLE_GCLOUD": "TRUE", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return env | ({"JAX_NUM_CPU_DEVICES": str(CPU_DEVICES)} if record.platform == "cpu" else {})
+
+
+def read_checks(results: str, ending: str) -> list[Check]:
+    """The probe's checks. If it did not finish, the check that it was in fails, for the reason `ending`."""
+    checks, running, finished = [], "probe", False
+    for line in results.splitlines():
+        try:
+            event = json.loads(line)
+        except ValueError:
+            continue
+        running, finished = event.get("started", running), event.get("finished", finished)
+        checks += [Check.model_validate(event)] if "status" in event else []
+    return (
+        checks if finished else [*checks, Check(name=running, status="failed", detail=f"the probe {ending}")]
+    )
+
+
+def conclude(checks: list[Check], platform: str, obstacle: str | None) -> Verification:
+    busy = next((each.detail for each in checks if (each.name, each.status) == ("compute", "skipped")), None)
+    failed = [check for check in checks if check.status == "failed"]
+    reason = f"{failed[0].name}: {failed[0].detail}" if failed else obstacle or busy
+    status: Status = "failed" if failed else "unverified" if reason else "passed"
+    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    return Verification(
+        status=status, platform=platform, reason=reason, host=os.uname().nodename, time=now, checks=checks
+    )
+
+
+def verify(
+    generation: Generation,
+    record: Installed,
+    user: Mapping[str, str],
+    scratch: Path,
+    step: Step,
+    *,
+    train: bool,
+    timeout: int,
+    owner: str = "",
+) -> Verification:
+    arch, obstacle = devices(record, user)
+    folder = files.temporary_name(scratch / "verify")
+    folder.mkdir()
+    try:
+        spec, results = folder / "spec.json", folder / "results.jsonl"
+        asked = probe_spec(generation, record, arch, train=train)
+        spec.write_text(json.dumps({**asked, "imports_at_once": resources.jobs_that_fit()}))
+        results.touch()
+        finished = process.run(
+            inside(generation.env_script, [str(generation.python), str(PROBE), str(spec), str(results)]),
+            env={**clean_shell(record, folder, user), process.OWNER_VARIABLE: owner},
+            cwd=folder,
+            step=step,
+            timeout=timeout,
+            check=False,
+        )
+        ending = (
+            f"did not finish within {timeout} s (--verify-timeout)"
+            if finished.timed_out
+            else finished.outcome
+        )
+        checks = read_checks(results.read_text(), ending)
+    finally:
+        files.remove(folder)
+    for check in checks:
+        step.log(f"{check.status}: {check.name}: {check.detail}")
+    return conclude(checks, record.platform, obstacle)
+
+
+def with_result(record: Installed, result: Verification) -> Installed:
+    """A look from a node without GPUs does not undo what a GPU node has proved or disproved."""
+    earlier = record.verification
+    computed = any(check.name == "backend" and check.status != "skipped" for check in earlier.checks)
+    return (
+        record
+        if computed and result.status == "unverified"
+        else record.model_copy(update={"verification": result})
+    )
+
+
+def require_not_failed(verification: Verification, generation: Generation) -> None:
+    if verification.status == "failed":
+        failed = [check for check in verification.checks if check.status == "failed"]
+        where = {None: ""} | {
+            each.device: f" on device {each.device}" for each in failed if each.device is not None
+        }
+        raise Failure(
+            f"{len(failed)} of {len(verification.checks)} checks failed",
+            details=[f"- {check.name}{where[check.device]}: {check.detail}" for check in failed[:20]],
+            hint=f"To look into it: source {generation.env_script}",
+        )

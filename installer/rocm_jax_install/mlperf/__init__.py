@@ -1,0 +1,1 @@
+"""Scores MLPerf Training results."""

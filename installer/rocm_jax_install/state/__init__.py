@@ -1,0 +1,1 @@
+"""What a prefix keeps: generations, the store and the lock."""

@@ -1,0 +1,1 @@
+"""Runs the installed components' own test suites."""
