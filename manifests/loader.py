@@ -11,6 +11,7 @@ import tomli
 from packaging.version import Version
 from pydantic import ValidationError
 
+from rocm_jax_install.base import validation
 from rocm_jax_install.base.errors import BadInput, did_you_mean
 from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.base.text import MIB, read_text
@@ -186,16 +187,14 @@ def _where(key: str, origins: Mapping[str, Path], default: Path) -> str:
 
 def _describe(error: Mapping[str, Any], origins: Mapping[str, Path], path: Path) -> str:
     parts = [part for part in error["loc"] if isinstance(part, str) and part != "[key]"]
-    where = _where(".".join(parts), origins, path)
+    complaint = validation.complaint(error)
     if error["type"] == "extra_forbidden":
-        return f"{where}: unknown key. {did_you_mean(parts[-1], _keys_beside(parts))}"
-    if error["type"] == "missing":
-        return f"{where}: this key is required" + (" (or set `extends`)" if len(parts) == 1 else "")
-    if error["type"] == "value_error":
-        return f"{where}: {error['ctx']['error']}"
-    message = re.sub(r"a valid dictionary.*", "a table", error["msg"].replace("Input should", "must"))
-    quotes = "; put it in quotes" if error["type"] == "string_type" else ""
-    return f"{where}: {message}, not {str(error['input'])[:60]!r}{quotes}"
+        complaint += f". {did_you_mean(parts[-1], _keys_beside(parts))}"
+    elif error["type"] == "missing" and len(parts) == 1:
+        complaint += " (or set `extends`)"
+    elif error["type"] == "string_type":
+        complaint += "; put it in quotes"
+    return f"{_where('.'.join(parts), origins, path)}: {complaint}"
 
 
 def _keys_beside(parts: list[str]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from rocm_jax_install.base import validation
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.files import write_atomically
 from rocm_jax_install.manifests.stage_names import StageName
@@ -47,8 +48,7 @@ def read_stored(model: type[_V], path: Path, hint: str | None = None) -> _V:
             raise ValueError("it has no `format`")
         return model.model_validate(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        cause = validation.describe(error.errors()[0])
     except ValueError as error:
         cause = str(error)
     raise BadInput(f"{path} is damaged: {cause}", hint=hint)

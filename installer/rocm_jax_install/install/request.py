@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from pydantic import ValidationError
 
-from rocm_jax_install.base import console
+from rocm_jax_install.base import console, validation
 from rocm_jax_install.base.errors import BadInput, UnfitHost, did_you_mean
 from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.building.target import Target
@@ -126,7 +126,7 @@ def _with_variables(manifest: Manifest, variables: Mapping[str, str]) -> Manifes
         try:
             manifest = replace(manifest, release=Release.model_validate(data))
         except ValidationError as error:
-            raise BadInput(f"{name}: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+            raise BadInput(f"{name}: {validation.complaint(error.errors()[0])}") from None
     return manifest
 
 
