@@ -172,6 +172,9 @@ class TensorFlow(WithPackages):
     source: Source | None = None
     bazelisk: Download | None = None
     llvm_repository: Url | None = Field(default=None, description="Where the llvm_archive fix-up finds LLVM")
+    llvm_sha256: Sha256 | None = Field(
+        default=None, description="The LLVM that a branch must still pin, or the build is refused"
+    )
 
 
 class MaxText(WithPackages):

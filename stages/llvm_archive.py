@@ -12,6 +12,7 @@ from rocm_jax_install.base import files, process
 from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.building.build_context import BuildContext
+from rocm_jax_install.fetching.git import is_commit
 from rocm_jax_install.state.store import Facts
 
 VARIABLE = "PRIMUS_TF_LLVM_ARCHIVE"
@@ -23,6 +24,7 @@ def provide(work: BuildContext, repository: str, folder: Path, step: Step) -> Fa
     # As committed: an earlier attempt may have rewritten the digest in this scratch checkout.
     pins = work.tools.git.read(folder / "source", "HEAD", _PINS) or ""
     found = [re.search(rf'LLVM_{name} = "([0-9a-f]+)"', pins) for name in ("COMMIT", "SHA256")]
+    _refuse_untested(work, found[1][1] if found[1] else "none")
     if not (found[0] and found[1]):
         step.note(f"the fix-up llvm_archive does not recognise {_PINS}; Bazel fetches LLVM itself")
         return {}
@@ -45,6 +47,18 @@ def provide(work: BuildContext, repository: str, folder: Path, step: Step) -> Fa
         return facts
     step.note(f"LLVM {commit[:12]} is vouched for by its commit id: sha256 {actual} replaces {pinned}")
     return {**facts, "llvm_url": repository, "llvm_sha256": actual, "llvm_digest_source": "built"}
+
+
+def _refuse_untested(work: BuildContext, pinned: str) -> None:
+    """A commit is the user's own choice, but a branch moves by itself."""
+    spec = work.target.release.tensorflow
+    if spec and spec.source and spec.llvm_sha256 not in (None, pinned) and not is_commit(spec.source.ref):
+        raise Failure(
+            f"TensorFlow's branch {spec.source.ref} has moved to an LLVM that is not this release's",
+            details=[f"expected sha256 {spec.llvm_sha256}", f"the branch pins {pinned}"],
+            hint="In a manifest, set tensorflow.source.ref to an earlier commit, or tensorflow.llvm_sha256 "
+            "to the new digest. `tf_cpu_fix` needs no build.",
+        )
 
 
 def _put(source: Path, archive: Path) -> None:

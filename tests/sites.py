@@ -44,6 +44,8 @@ def standin_pins(world, release):
         part: {"archive": {"sha256": world.digest(getattr(shipped, part).archive.url)}}
         for part in ("ucx", "openmpi")
     }
+    if shipped.tensorflow.llvm_sha256:
+        pins["tensorflow"] = {"llvm_sha256": world.digest(world.llvm_archive)}
     if tarball := shipped.rocm.tarball:
         pinned = {
             arch: {"sha256": world.digest(each.url)} for arch, each in tarball.families.items() if each.sha256

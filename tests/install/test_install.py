@@ -1,11 +1,14 @@
 """v26.5 from end to end against the stand-ins: its stages, its routes and its record."""
 
+import gzip
+import io
 import json
 import os
 import pty
 import re
 import shlex
 import subprocess
+import tarfile
 
 import pytest
 import tomli
@@ -13,7 +16,7 @@ import tomli
 import cli
 import hosts
 from sites import standin_pins
-from standins import BAZELISK, RELEASES, TARBALL
+from standins import BAZELISK, LLVM_PINS, RELEASES, TARBALL
 
 TE_INDEX = "https://rocm.frameworks-nightlies.amd.com/whl-staging/device-all/"
 TE_VERSION = "2.15.0.dev0+rocm7.15.0a20260707.72d01a0"
@@ -47,7 +50,7 @@ def test_the_stand_in_manifests_change_only_commits_and_digests(world, release):
         for key, value in table.items():
             yield from leaves(value) if isinstance(value, dict) else [key]
 
-    assert set(leaves(standin_pins(world, release))) <= {"ref", "sha256"}
+    assert set(leaves(standin_pins(world, release))) <= {"ref", "sha256", "llvm_sha256"}
 
 
 def test_source_routes(site, server, world, old_host):
@@ -202,6 +205,29 @@ def test_the_llvm_archive_comes_from_the_user_github_or_git(site, server, world)
     assert site.record["components"]["llvm"]["commit"] in archive
     site.install("tf_source", "--force", env={"PRIMUS_TF_LLVM_ARCHIVE": world.path(archive)})
     assert site.record["components"]["llvm"]["sha256"] == world.digest(archive)
+
+
+def test_a_branch_that_has_moved_to_another_llvm_is_refused_before_the_build(site, server):
+    moved = 'LLVM_COMMIT = "abc"\nLLVM_SHA256 = "def"\n'
+    server.move_branch("ROCm/tensorflow-upstream", "upstream-v2.21.0", {LLVM_PINS: moved})
+    refused = site.install("tf_source", release="v26.10", expect=1).stderr
+    assert "the branch pins def" in refused and "tensorflow.source.ref" in refused
+    assert site.control.names() == []
+    earlier = f'tensorflow.source.ref = "{site.world.commit("ROCm/tensorflow-upstream")}"'
+    site.install("tf_source", "--no-verify", release=site.manifest("v26.10", earlier))
+
+
+def test_a_tarball_keeps_links_that_lead_out_of_it(site, server, world):
+    url, links = TARBALL.format(family="gfx950-dcgpu"), {"lib/a.so": "/usr/lib/a.so", "share/b": "../../../b"}
+    tar = io.BytesIO(gzip.decompress(world.path(url).read_bytes()))
+    with tarfile.open(fileobj=tar, mode="a") as archive:
+        for name, target in links.items():
+            member = tarfile.TarInfo(name)
+            member.type, member.linkname = tarfile.SYMTYPE, target
+            archive.addfile(member)
+    server.overlay(url, gzip.compress(tar.getvalue(), 1))
+    site.install("rccl", arch="gfx950")
+    assert {name: os.readlink(site.generation / "rocm" / name) for name in links} == links
 
 
 def test_one_target_takes_the_smaller_tarball_if_the_server_has_it(site, server):

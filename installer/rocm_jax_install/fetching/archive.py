@@ -178,15 +178,17 @@ class _Tree:
             Path(path).unlink(missing_ok=True)
             files.link_or_copy(source, path)
 
-    def make_links(self, may_lead_out: bool) -> None:
+    def make_links(self, may_lead_out: Callable[[str], bool]) -> None:
         for path, target in self._links.items():
             if os.path.lexists(path):
                 shown = os.path.relpath(path, self._root)
                 raise BadArchive(self._name, f"a member would be written through its link {shown!r}")
             os.symlink(target, path)
-        for path, target in {} if may_lead_out else self._links.items():
-            if os.path.isabs(target) or not Path(os.path.realpath(path)).is_relative_to(self._root):
-                shown = os.path.relpath(path, self._root)
+        for path, target in self._links.items():
+            shown = os.path.relpath(path, self._root)
+            if not may_lead_out(shown) and (
+                os.path.isabs(target) or not Path(os.path.realpath(path)).is_relative_to(self._root)
+            ):
                 raise BadArchive(self._name, f"its link {shown!r} leads outside the target, to {target!r}")
 
 
@@ -210,6 +212,7 @@ def unpack(
     *,
     links_may_lead_out: bool = False,
     write_behind: bool = False,
+    nested_links_may_lead_out: bool = False,
 ) -> None:
     """Unpack into `target`, which is emptied first. On failure the caller must not use it.
 
@@ -223,7 +226,7 @@ def unpack(
         _visit(blocks, name, tree.add)
     except (NotADirectoryError, IsADirectoryError, FileExistsError) as error:
         raise BadArchive(name, f"two members claim {error.filename}") from None
-    tree.make_links(links_may_lead_out)
+    tree.make_links(lambda link: links_may_lead_out or (nested_links_may_lead_out and "/" in link))
     if writeback:
         writeback.wait()
 

@@ -108,8 +108,17 @@ class Downloader:
         return path, actual
 
     def unpack(self, url: str, sha256: str | None, target: Path, step: Step) -> Fetched:
-        """Download, hash and unpack in one pass."""
-        consume = functools.partial(archive.unpack, target=target, name=public_url(url), write_behind=True)
+        """Download, hash and unpack in one pass.
+
+        Links are kept wherever they lead, as by tar. But stages write into the top folders, such as lib.
+        """
+        consume = functools.partial(
+            archive.unpack,
+            target=target,
+            name=public_url(url),
+            write_behind=True,
+            nested_links_may_lead_out=True,
+        )
         return self.fetch(url, sha256, step, consume=consume)
 
     def _from_cache(self, sha256: str, step: Step, consume: Consumer | None) -> Path | None:

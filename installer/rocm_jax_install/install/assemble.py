@@ -134,7 +134,9 @@ class Assembler:
                 raise Failure("the build has just been deleted from the cache")
 
             def fill(out: Path) -> Facts:
-                archive.unpack(files.read_blocks(found[0]), out, str(found[0]))
+                archive.unpack(
+                    files.read_blocks(found[0]), out, str(found[0]), nested_links_may_lead_out=True
+                )
                 return found[1]
 
             self._entries[name] = self._tools.store.create(name, inputs, fill)
