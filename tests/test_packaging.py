@@ -1,15 +1,21 @@
 """The launcher, and the program installed outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 
 import pytest
+import tomli
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 import cli
+from rocm_jax_install.host import interpreter
 
 PACKAGED = {
     "installer/": "",
@@ -123,16 +129,41 @@ def test_the_launcher_sets_up_again_only_when_the_lock_changes(checkout, tmp_pat
 
 
 def test_the_locks_meet_the_declared_dependencies_and_name_no_url():
-    import tomli
-    from packaging.requirements import Requirement
-
     from rocm_jax_install.manifests.loader import canonical
     from rocm_jax_install.python.requirements import hashes_by_release
 
     declared = tomli.loads((cli.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    for name in ("requirements.lock", "tests/requirements.lock"):
+    for name in ("requirements.lock", "tests/requirements.lock", "tests/lowest.lock"):
         text = (cli.ROOT / name).read_text()
         locked = hashes_by_release(text)
         assert "://" not in text
         for requirement in map(Requirement, declared):
             assert locked[canonical(requirement.name)][0] in requirement.specifier
+
+
+def test_every_library_that_is_imported_is_declared():
+    declared = tomli.loads((cli.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    owners, imported = metadata.packages_distributions(), set()
+    for folder in PACKAGED:
+        # The probe and the scripts for nodes run in the installed environment.
+        for path in (cli.ROOT / folder).rglob("*.py"):
+            if not {"probe", "on_node"} & set(path.parts):
+                imported.update(
+                    re.findall(r"^ *(?:from (\w+)[\w.]* import|import (\w+)[\w.]*$)", path.read_text(), re.M)
+                )
+    modules = {"".join(pair) for pair in imported} - sys.stdlib_module_names - {"rocm_jax_install"}
+    needed = {canonicalize_name(owners[module][0]) for module in modules}
+    assert "urllib3" in needed and not needed - {Requirement(each).name for each in declared}
+
+
+def test_the_lowest_declared_versions_do_the_job(site, tmp_path):
+    """On the oldest Python too, where there is one. Each library is used: to fetch, build, and draw."""
+    oldest = interpreter.find("3.10", [], cli.environment(), os.environ).path or sys.executable
+    uv, env = [find_uv_bin(), "--no-config"], cli.environment({"UV_CACHE_DIR": tmp_path / "uv"})
+    run(*uv, "venv", "--python", oldest, tmp_path / "lowest", env=env)
+    run(*uv, "pip", "sync", "--python", tmp_path / "lowest", cli.ROOT / "tests/lowest.lock", env=env)
+    program, env = [tmp_path / "lowest/bin/python", *cli.PROGRAM[1:]], cli.environment(site.env)
+    run(*program, *site.arguments(["maxtext", "te"], None, None), "--prefix", site.prefix, env=env)
+    for arguments in (["bench", "--model=llama2-7b", "--no-smoke"], ["audit"], ["bundle", "--output=b.tar"]):
+        run(*program, *arguments, "--prefix", site.prefix, env=env, cwd=tmp_path)
+    assert list(tmp_path.glob("bench-*/*.png"))
