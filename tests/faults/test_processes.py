@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 
@@ -9,6 +10,7 @@ import pytest
 
 import cli
 from faults import kill_loop
+from faults.trial import fingerprint
 from sites import wait_for
 from standins import is_running
 
@@ -176,3 +178,21 @@ def test_50_a_kill_at_a_random_moment_leaves_the_old_or_the_new(site, trial):
     expected = {release: trial.clean(("all",), release, "gfx942") for release in kill_loop.RELEASES}
     outcomes = kill_loop.run(site, expected, kills=3, seed=50)
     assert outcomes["old"] + outcomes["new"] == 3
+
+
+def test_the_fingerprint_shows_a_library_of_another_release(site):
+    site.install("te", "--no-verify", release="v26.7")
+    clean, libraries = fingerprint(site), ("rocm/lib/libamdhip64.so.7", "venv/**/transformer_engine_jax*.so")
+    with site.beside("other") as other:
+        other.install("te", "--no-verify", release="v26.8")
+        for pattern in libraries:
+            (ours,), (theirs,) = (
+                each.generation.glob(pattern.replace("**", "lib/**")) for each in (site, other)
+            )
+            ours.unlink()
+            shutil.copy(theirs, ours)
+    mixed = fingerprint(site)["files"]
+    changed = {
+        os.path.basename(name).partition(".")[0] for name in mixed if mixed[name] != clean["files"][name]
+    }
+    assert changed == {"libamdhip64", "transformer_engine_jax"}

@@ -1,9 +1,12 @@
 """What every fault test asserts: the old environment works, the user's files are whole, a re-run heals."""
 
 import hashlib
+import io
 import json
 import os
 from pathlib import Path
+
+from elftools.elf.elffile import ELFFile
 
 from sites import Site
 from standins import Server
@@ -15,8 +18,11 @@ def _content(path):
     if path.is_symlink():
         return f"-> {os.readlink(path)}"
     data = path.read_bytes()
-    # A compiler's output differs from one build folder to the next.
-    return "ELF" if data.startswith(b"\x7fELF") else hashlib.sha256(data).hexdigest()
+    if data.startswith(b"\x7fELF"):
+        # The rest of a library differs with the length of its build folder's name.
+        elf = ELFFile(io.BytesIO(data))
+        data = b"".join(each.data() for each in elf.iter_sections() if each.name in (".text", ".rodata"))
+    return hashlib.sha256(data).hexdigest()
 
 
 def fingerprint(site):

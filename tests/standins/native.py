@@ -6,8 +6,12 @@ from .archives import TREES
 
 
 class Libraries:
-    def __init__(self, folder):
+    """Each holds its ROCm's version, so that a mix of two releases shows."""
+
+    def __init__(self, folder, version):
         self.folder = folder
+        folder.mkdir()
+        (folder / "stamp.c").write_text(f'const char built_for[] = "{version}";\n')
         self.numa = self.compile("numa", "librocm_sysdeps_numa.so.1")
         self.hsa = self.compile("hsa", "libhsa-runtime64.so.1")
         self.comgr = self.compile("comgr", "libamd_comgr.so.3")
@@ -16,7 +20,7 @@ class Libraries:
         self.rccl = self.on_hip("rccl", "librccl.so.1", "$ORIGIN:$ORIGIN/../../_rocm_sdk_core/lib", "stock")
 
     def compile(self, source, soname, needs=(), runpath=None, origin=""):
-        command = ["gcc", "-shared", "-fPIC", "-s", TREES / f"c/{source}.c", "-o", soname, *needs]
+        command = ["gcc", "-shared", "-fPIC", "-s", TREES / f"c/{source}.c", "stamp.c", "-o", soname, *needs]
         command += [f"-I{TREES}/rocm/include", f'-DORIGIN="{origin}"', f"-Wl,-soname,{soname}"]
         if runpath:
             command.append(f"-Wl,--enable-new-dtags,-rpath,{runpath}")

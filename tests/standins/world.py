@@ -30,8 +30,8 @@ class World:
         world = cls(root, {})
         with ThreadPoolExecutor() as pool, tempfile.TemporaryDirectory() as scratch:
             real_wheels = pool.submit(default_index.download_real_wheels, world.path(DEFAULT_INDEX))
-            libraries = Libraries(Path(scratch))
-            for url, data in (*rocm.tarballs(libraries), *github.downloads()):
+            libraries = {each.name: Libraries(Path(scratch, each.name), each.rocm) for each in RELEASES}
+            for url, data in (*rocm.tarballs(libraries["v26.5"]), *github.downloads()):
                 world.publish(url, data)
             commits = github.GitHub(world).commits
             real_wheels.result()
@@ -44,10 +44,11 @@ class World:
     def open(cls, root):
         return cls(root, json.loads(Path(root, "world.json").read_text())["commits"])
 
-    def packages(self, libraries):
+    def packages(self, libraries_by_release):
         yield from ((DEFAULT_INDEX, package) for package in default_index.packages())
         setuptools = self.path(DEFAULT_INDEX + "setuptools-80.10.2-py3-none-any.whl")
         for release in RELEASES:
+            libraries = libraries_by_release[release.name]
             yield from accelerated.plugin_pair(release, libraries)
             yield from accelerated.transformer_engine(release, libraries)
             if release.rocm_index:
