@@ -15,6 +15,7 @@ from rocm_jax_install.cluster import variables
 from rocm_jax_install.cluster.session import Job, Node
 from rocm_jax_install.cluster.variables import Setting, Settings
 from rocm_jax_install.env.activation import inside
+from rocm_jax_install.host import gpu_models
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import configs, known_failures, models, primus
@@ -157,6 +158,11 @@ def decide(
     gpu, arch = (gpus[0].model, gpus[0].arch) if gpus else (None, next(iter(record.arch), None))
     on_cpu = record.platform == "cpu"
     tuned = named.primus_config(gpu, arch, precision) if named else None
+    if named and not tuned and node.facts.gpus is None:
+        # The nodes are not known yet, so any GPU that the prefix is for may be theirs.
+        known_gpus = (each for each in gpu_models.MODELS if each.arch in record.arch)
+        found = ((each.arch, named.primus_config(each.name, each.arch, precision)) for each in known_gpus)
+        arch, tuned = next((pair for pair in found if pair[1]), (arch, None))
     reasons = {
         "as asked": training.direct,
         "the config is MaxText's own": not named,

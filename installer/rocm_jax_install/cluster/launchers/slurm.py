@@ -104,6 +104,8 @@ class Slurm(Launcher):
             console.warn(
                 f"Job {self.job} has {min(counts)} to {max(counts)} GPUs a node; each rank gets the least"
             )
+        if counts and not any(counts) and self.nodes.needs_gpus and (usual := self._usual_node()[0]):
+            console.warn(f"Job {self.job} holds no GPU. Ask for them with the allocation: --gres=gpu:{usual}")
         return min(counts, default=0)
 
     def step_command(self) -> list[str]:

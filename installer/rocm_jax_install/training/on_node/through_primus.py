@@ -68,11 +68,11 @@ def show_hidden_tracebacks() -> None:
 
 
 def main(checkout: Path, config: Path) -> int:
+    mirror_checkout(checkout)
+    prepare_host(checkout.parent)
     job = json.loads((HERE / "job.json").read_text())
     job["values"] = {name: os.environ[name] for name in job["kept"] if name in os.environ}
     (HERE / "job.json").write_text(json.dumps(job))
-    mirror_checkout(checkout)
-    prepare_host(checkout.parent)
     command = ["bash", "primus-cli", "direct", "--script", str(HERE / "start.py")]
     for name, value in job["values"].items():
         command += ["--env", f"{name}={value}".replace("\n", " ")]

@@ -27,6 +27,9 @@ rocm=${ROCM_PATH:-/opt/rocm}
 for tool in cmake make python3 perl git gzip hipconfig; do
     command -v "$tool" >/dev/null || die "$tool: command not found"
 done
+# Without ROCm's CMake files on its search path, the real one downloads rocm-cmake's newest from GitHub.
+[[ :${CMAKE_PREFIX_PATH:-}: == *":$rocm/lib/cmake:"* || :$PATH: == *":$rocm/bin:"* ]] ||
+    die "CMake Error: downloading rocm-cmake failed"
 for compiler in "${CC:-amdclang}" "${CXX:-amdclang++}"; do
     [[ $compiler =~ clang|hipcc ]] || die "CMake Error: RCCL can be built only with hipcc or amdclang++"
 done

@@ -1,8 +1,11 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import jax  # noqa: F401
+import pybind11  # noqa: F401
+import setuptools_scm  # noqa: F401
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
@@ -13,6 +16,7 @@ require(os.environ.get("PRIMUS_TURBO_FRAMEWORK") == "JAX", "No module named 'tor
 require(
     Path("3rdparty/composable_kernel/CMakeLists.txt").exists(), "the submodule composable_kernel is missing"
 )
+require(shutil.which("ninja"), "Ninja is required to load C++ extensions")
 targets = os.environ.get("GPU_ARCHS", "")
 require(set(targets.split(";")) <= {"gfx942", "gfx950"}, f"unsupported GPU_ARCHS {targets!r}")
 
@@ -26,8 +30,10 @@ class Compile(build_ext):
 
 setup(
     name="primus_turbo",
-    version="0.4.0",
+    version=os.environ.get("SETUPTOOLS_SCM_PRETEND_VERSION", "0.0.0.dev0"),
     packages=["primus_turbo", "primus_turbo.jax"],
+    # No index here has these two, and nothing that we use imports them.
+    install_requires=["scipy", "triton>=3.7.0", "flydsl==0.2.4"],
     extras_require={"jax": ["jax"]},
     ext_modules=[Extension("primus_turbo.jax._C", ["kernels.c"])],
     cmdclass={"build_ext": Compile},

@@ -8,6 +8,8 @@ import traceback
 from pathlib import Path
 
 import yaml
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from primus.backends import env_spec
 
 config = yaml.safe_load(Path(sys.argv[sys.argv.index("--config") + 1]).read_text())

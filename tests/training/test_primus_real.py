@@ -1,0 +1,86 @@
+"""The real Primus on the cpu release. RJI_TEST_PRIMUS names a clone of it; without one, these skip."""
+
+import json
+import os
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import cli
+import users
+from clusters import Lab
+from rocm_jax_install.cluster.variables import OF_THE_STACK
+
+CLONE = os.environ.get("RJI_TEST_PRIMUS")
+pytestmark = [
+    pytest.mark.skipif(not CLONE, reason="RJI_TEST_PRIMUS names no clone of Primus"),
+    pytest.mark.slow,
+    pytest.mark.xdist_group("cpu"),
+]
+OWN = {"XLA_FLAGS": "--xla_gpu_enable_triton_gemm=true", "NVTE_CK_IS_V3_ATOMIC_FP32": "1"}
+# The node's own, or for hooks that build and patch software, which no launch of ours does.
+NOT_SENT = r"HOSTNAME|PYTHONPATH|ROCM_HOME|PIP_CACHE_DIR|REBUILD_\w+|PATCH_TE_FLASH_ATTN|PATH_TO_BNXT\w+"
+
+
+@pytest.fixture(scope="module", params=["the pin", "release/v26.6"])
+def prefix(request, cpu_prefix):
+    with users.open_folder() as folder:
+        (folder / "own.toml").write_text(f'extends = "cpu"\nprimus.source.ref = "{request.param}"\n')
+        release = "cpu" if request.param == "the pin" else folder / "own.toml"
+        options = ["--mirror", f"https://github.com/AMD-AGI/Primus={CLONE}", "--no-verify"]
+        cli.run("all", "primus", "--release", release, "--prefix", folder / "stack", *options)
+        yield folder / "stack"
+        status = ["git", "-C", folder / "stack/workspace/Primus", "status", "--porcelain", "--ignored"]
+        assert subprocess.run(status, capture_output=True, check=True).stdout == b""
+
+
+def assert_trained(result, folder, ranks):
+    assert result["route"] == "primus"
+    assert result["last_step"]["loss"] < result["first_step"]["loss"] / 2
+    for rank in range(ranks):
+        assert OWN.items() <= json.loads((folder / f"variables-{rank}.json").read_text())["variables"].items()
+
+
+@users.needs_root
+def test_two_users_train_at_once_on_one_node(prefix):
+    def train_as(uid):
+        folder, env = prefix.parent / f"run-{uid}", OWN | {"HOME": "/nonexistent"}
+        arguments = ["llama2-7b", "--tiny", "--prefix", prefix, "--output", folder, "--json"]
+        assert_trained(cli.run("train", *arguments, wrapper=users.as_user(uid), env=env).json, folder, 1)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(train_as, (users.ALICE, users.BOB)))
+
+
+@pytest.mark.parametrize("engine", ["slurm", "ssh"])
+def test_two_nodes_train_without_dpkg(prefix, engine, tmp_path):
+    with Lab(tmp_path) as lab:
+        (tmp_path / "bin").mkdir()
+        for entry in os.scandir("/usr/bin"):
+            if not entry.name.startswith(("dpkg", "apt")):
+                (tmp_path / "bin" / entry.name).symlink_to(entry.path)
+        where = [*lab.engines[engine], "--prefix", prefix, "--output", tmp_path / "run"]
+        done = lab.run(
+            "train", "llama2-7b", "--tiny", *where, f"--env=PATH={tmp_path}/bin", "--json", env=OWN
+        )
+    assert_trained(done.json, tmp_path / "run", 2)
+
+
+def test_a_bench_on_two_nodes_takes_one_allocation(prefix, tmp_path):
+    with Lab(tmp_path) as lab:
+        arguments = ["--model=mixtral-8x7b", "--tiny", "--no-smoke", "--nodes=2", "--out", tmp_path / "out"]
+        assert lab.run("bench", *arguments, "--prefix", prefix, "--json").json["verdict"] == "PASS"
+        assert len({job for job, *_ in lab.take_grants()}) == 1
+    assert "primus-cli" in next((tmp_path / "out/runs").glob("*/launch.txt")).read_text()
+
+
+def test_every_variable_that_its_hooks_read_is_sent_over_ssh(prefix):
+    helpers = prefix / "workspace/Primus/runner/helpers"
+    scripts = [*helpers.glob("envs/*.sh"), *helpers.glob("hooks/*.sh")]
+    read = {
+        name for path in scripts for name in re.findall(r"^[^#\n]*\$\{([A-Z]\w+):-", path.read_text(), re.M)
+    }
+    assert "USING_AINIC" in read
+    assert not {name for name in read if not (name.startswith(OF_THE_STACK) or re.fullmatch(NOT_SENT, name))}
