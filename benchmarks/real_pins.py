@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from rocm_jax_install.base import console
@@ -41,7 +42,7 @@ with tempfile.TemporaryDirectory(prefix="rji-pins-") as name, console.step("pins
 
     for release in loader.shipped_names()[1:]:
         manifest = loader.load(release)
-        pins = {loader.canonical(name): pin for _, name, pin in manifest.release.pins() if not pin.index}
+        pins = {canonicalize_name(name): pin for _, name, pin in manifest.release.pins() if not pin.index}
         wanted = as_floors((site / FLOORS).read_text(), FLOORS, python.minor)
         wanted.requirements += ["loguru", "wandb", "pre-commit"]
         resolver = Resolver(manifest, python, tools.uv, tools.downloader)

@@ -2,21 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tomli
-from packaging.version import Version
+from packaging.utils import canonicalize_name
 from pydantic import ValidationError
 
 from rocm_jax_install.base import validation
 from rocm_jax_install.base.errors import BadInput, did_you_mean
 from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.base.text import MIB, read_text
-from rocm_jax_install.manifests.schema import ANY_VERSION, FORMAT, Release
-from rocm_jax_install.manifests.stage_names import TENSORFLOW_VARIANTS
+from rocm_jax_install.manifests.consistency import contradictions
+from rocm_jax_install.manifests.release import Release, release_model
+from rocm_jax_install.manifests.schema import FORMAT
 
 SHIPPED = Path(__file__).resolve().parent
 DEFAULT_RELEASE = "v26.5"
@@ -24,10 +25,6 @@ OWN_COPY, OWN_LOCK = "release.toml", "release.lock"
 LONGEST_CHAIN = 32
 
 Data = dict[str, Any]
-
-
-def canonical(package: str) -> str:
-    return re.sub(r"[-_.]+", "-", package).lower()
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class Manifest:
 
 def _shareable(data: Any, key: str = "") -> Any:
     if isinstance(data, dict):
-        if key == "packages":
+        if key in ("packages", "build_packages"):
             return {name: pin["version"] if len(pin) == 1 else pin for name, pin in data.items()}
         return {name: _shareable(value, name) for name, value in data.items()}
     return public_url(data) if isinstance(data, str) and re.fullmatch(r"\w+://\S+", data) else data
@@ -92,11 +89,14 @@ def load(reference: str) -> Manifest:
         )
         _merge(data, own, file, origins)
     try:
-        manifest = Manifest(Release.model_validate(data), path, origins)
+        manifest = Manifest(release_model().model_validate(data), path, origins)
     except ValidationError as error:
         _refuse([_describe(each, origins, path) for each in error.errors()])
         raise
-    _refuse([f"{manifest.where(key)}: {complaint}" for key, complaint in _contradictions(manifest)])
+    complaints = list(contradictions(manifest.release, manifest.where))
+    if manifest.lock_path and not manifest.lock_path.is_file():
+        complaints.append(("python.lock", f"{manifest.lock_path} does not exist"))
+    _refuse([f"{manifest.where(key)}: {complaint}" for key, complaint in complaints])
     return manifest
 
 
@@ -157,7 +157,7 @@ def _remove_keys(data: Data, keys: object, file: Path) -> None:
         table: Any = data
         for parent in parents:
             table = table.get(parent) if isinstance(table, dict) else None
-        last = canonical(last) if parents[-1:] == ["packages"] else last
+        last = canonicalize_name(last) if parents[-1:] == ["packages"] else last
         if not isinstance(table, dict) or last not in table:
             raise BadInput(f"{file}: remove: `{key}` is not among the inherited keys")
         del table[last]
@@ -166,7 +166,7 @@ def _remove_keys(data: Data, keys: object, file: Path) -> None:
 def _merge(base: Data, changes: Data, file: Path, origins: dict[str, Path], at: str = "") -> None:
     names_packages = at.endswith(("packages.", "overrides.", "excludes."))
     for name, value in changes.items():
-        name = canonical(name) if names_packages else name
+        name = canonicalize_name(name) if names_packages else name
         key = at + name
         origins[key] = file
         if not isinstance(value, dict):
@@ -201,16 +201,16 @@ def _keys_beside(parts: list[str]) -> list[str]:
     schema = json_schema()
     table = schema
     for part in parts[:-1]:
-        table = table.get("properties", {}).get(part) or table["additionalProperties"]
+        table = table.get("properties", {}).get(part) or table.get("additionalProperties") or {}
         table = table.get("anyOf", [table])[0]
         if "$ref" in table:
             table = schema["$defs"][table["$ref"].rpartition("/")[2]]
-    return list(table["properties"])
+    return list(table.get("properties", []))
 
 
 def json_schema() -> Data:
     """The schema of one manifest file. No key is required there, since any may be inherited."""
-    schema = Release.model_json_schema()
+    schema = release_model().model_json_schema()
     for table in (schema, *schema["$defs"].values()):
         table.pop("required", None)
     schema["properties"] |= {
@@ -218,63 +218,3 @@ def json_schema() -> Data:
         "remove": {"type": "array", "items": {"type": "string"}, "description": "Inherited keys to drop"},
     }
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
-
-
-def _contradictions(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    release = manifest.release
-    for stage in release.stages:
-        if not release.offers(stage):
-            yield "stages", f"`{stage}` is listed, but the manifest does not describe it"
-    if set(TENSORFLOW_VARIANTS) <= set(release.stages):
-        yield "stages", "list tf_source or tf_cpu_fix, not both"
-    for part, needed in (
-        ("te", "rocm"),
-        ("turbo", "rocm"),
-        ("rccl", "rocm"),
-        ("ucx", "rocm"),
-        ("openmpi", "ucx"),
-    ):
-        if getattr(release, part) and not getattr(release, needed):
-            yield part, f"needs [{needed}]"
-    if release.rocm and bool(release.rocm.tarball) == bool(release.rocm.wheels):
-        yield "rocm", 'needs `tarball` or `wheels`, not both (`remove = ["rocm.tarball"]` drops one)'
-    if (maxtext := release.maxtext) and bool(maxtext.version) == bool(maxtext.source):
-        yield "maxtext", "needs `source` or `version`, not both"
-    if maxtext and maxtext.source and not maxtext.requirements:
-        yield "maxtext.requirements", "this key is required with `source`"
-    if (tensorflow := release.tensorflow) and tensorflow.source:
-        if not tensorflow.bazelisk:
-            yield "tensorflow.bazelisk", "this key is required with `source`"
-        if release.fixups.llvm_archive and not tensorflow.llvm_repository:
-            yield "tensorflow.llvm_repository", "the llvm_archive fix-up needs this key"
-    if (plugin := release.jax.plugin) and Version(plugin.version).release != Version(
-        release.jax.version
-    ).release:
-        yield "jax.version", f"jax {release.jax.version} conflicts with jax.plugin.version {plugin.version}"
-    if manifest.lock_path and not manifest.lock_path.is_file():
-        yield "python.lock", f"{manifest.lock_path} does not exist"
-    yield from _pin_contradictions(manifest)
-
-
-def _pin_contradictions(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    release = manifest.release
-    indexes = {key: pin.index for key, _, pin in release.pins()}
-    indexes |= {f"build.packages.{name}": pin.index for name, pin in release.build.packages.items()}
-    indexes |= {"te.extension_index": release.te.extension_index} if release.te else {}
-    for key, index in indexes.items():
-        if index and index not in release.indexes:
-            yield key, f"unknown index `{index}`; [indexes] has: {', '.join(release.indexes) or 'none'}"
-    first: dict[str, tuple[str, str]] = {}
-    for key, package, pin in release.pins():
-        name = canonical(package)
-        if name in release.python.excludes:
-            yield key, f"{name} is also in python.excludes: {release.python.excludes[name]}"
-        if pin.version == ANY_VERSION:
-            if not pin.dependencies:
-                yield key, "`dependencies = false` needs an exact version"
-            continue
-        other_key, other = first.setdefault(name, (key, pin.version))
-        if Version(other) != Version(pin.version):
-            yield key, f"{name} {pin.version} conflicts with {other} at {manifest.where(other_key)}"
-    for name in release.python.overrides.keys() - first.keys():
-        yield f"python.overrides.{name}", "an override needs a pin of the same name"

@@ -4,12 +4,11 @@ import json
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rocm_jax_install.base import validation
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.files import write_atomically
-from rocm_jax_install.manifests.stage_names import StageName
 
 FORMAT = 1
 
@@ -127,8 +126,8 @@ class Choices(Stored):
     release: str | None
     python: str
     python_libraries: list[str] = []
-    optional_stages: list[StageName] = []
-    tensorflow: StageName | None = None
+    optional_stages: list[str] = []
+    tensorflow: str | None = None
     te_from_source: bool = False
     link_packages: bool = False
     variables: dict[str, str] = {}
@@ -139,6 +138,8 @@ class Route(Stored):
 
     code: str
     reason: str = ""
+    # False until a server has said that it is open.
+    confirmed: bool = Field(default=True, exclude=True)
 
 
 class StageState(Stored):
@@ -147,6 +148,13 @@ class StageState(Stored):
     settings: dict[str, str]
     entry: str | None = None
     route: Route | None = None
+    # The component that stands for it.
+    component: str | None = None
+
+
+class CheckCommand(Stored):
+    command: list[str]
+    needs_gpu: bool = False
 
 
 class Installed(Versioned):
@@ -161,7 +169,7 @@ class Installed(Versioned):
     arch: list[str]
     host: HostFacts
     choices: Choices
-    stages: dict[StageName, StageState]
+    stages: dict[str, StageState]
     # "REPOSITORY REF" to the commit that it was frozen at.
     commits: dict[str, str]
     components: dict[str, Component]
@@ -174,4 +182,6 @@ class Installed(Versioned):
     activation: Activation
     # The modules that verification imports.
     imports: list[str]
+    # The commands that verification runs, by stage.
+    checks: dict[str, CheckCommand] = {}
     verification: Verification

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from rocm_jax_install.base.redact import is_secret_name
-from rocm_jax_install.manifests.stage_names import StageName
+
+if TYPE_CHECKING:
+    from rocm_jax_install.manifests.release import Release
 
 FORMAT = 1
 ANY_VERSION = "*"
@@ -50,7 +52,13 @@ Name = Annotated[str, AfterValidator(_matching(r"[A-Za-z0-9][A-Za-z0-9._-]*", "a
 Target = Annotated[str, AfterValidator(_matching(r"gfx[0-9a-f]{3,4}", "a gfx target"))]
 InnerPath = Annotated[str, AfterValidator(_matching(r"(?!.*\.\.)\w[\w./-]*", "a path inside the checkout"))]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
-Value = Annotated[str, AfterValidator(_matching(r"[^\x00]*", "free of NUL"))]
+Value = Annotated[
+    str,
+    BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value, str | float),
+    AfterValidator(_matching(r"[^\x00]*", "free of NUL")),
+]
+SiteName = Annotated[str, AfterValidator(_matching(r"[a-z][a-z0-9_-]{0,39}", "a name of a-z, 0-9, _ and -"))]
+ModuleName = Annotated[str, AfterValidator(_matching(r"[^\W\d]\w*(\.[^\W\d]\w*)*", "a module's name"))]
 PathEntry = Annotated[str, AfterValidator(_matching(r"[^\x00:]+", "one folder, without ':'"))]
 
 
@@ -84,8 +92,41 @@ Pin = Annotated[
 ]
 
 
-class WithPackages(Table):
+# A key inside a stage's table, a package, and its pin.
+Pins = Iterator[tuple[str, str, PinTable]]
+
+
+class Settings(Table):
+    """A stage's table in a manifest."""
+
+    def offers(self, stage: str) -> bool:
+        """For a table that several stages share."""
+        return True
+
+    def pins(self, arch: list[str]) -> Pins:
+        """The Python packages that it puts into the resolution."""
+        yield from ()
+
+    def source_pins(self) -> Pins:
+        """Those that its stage fetches from an index by itself."""
+        yield from ()
+
+    def contradictions(self, release: "Release") -> Iterator[tuple[str, str]]:
+        """Each key of its own that is wrong in this release, and how. "" stands for the table."""
+        yield from ()
+
+
+class WithPackages(Settings):
     packages: dict[Name, Pin] = Field(default={}, description="Python packages that come with this part")
+
+    def pins(self, arch: list[str]) -> Pins:
+        return ((f"packages.{name}", name, pin) for name, pin in self.packages.items())
+
+
+class SiteSettings(WithPackages):
+    build: str = Field(description="wheel, cmake, autotools, or a builder that an installed package supplies")
+    needs: list[Name] = Field(default=[], description="The stages that it is built against")
+    optional: bool = Field(default=False, description="true leaves it out of `all`, until it is named")
 
 
 class Source(Table):
@@ -127,84 +168,9 @@ class Python(Table):
     )
 
 
-class Tarball(Download):
-    families: dict[Target, Download] = Field(default={}, description="Smaller tarballs, each for one target")
-
-
 class Distributions(Table):
     names: list[Name] = Field(min_length=1)
     index: Name | None = None
-
-
-class RocmWheels(Distributions):
-    device_prefix: Name = Field(description="Followed by a gfx target, the name of its device package")
-
-
-class Rocm(WithPackages):
-    version: VersionText
-    tarball: Tarball | None = None
-    wheels: RocmWheels | None = None
-
-
-class Plugin(Distributions):
-    version: VersionText
-
-
-class Jax(WithPackages):
-    version: VersionText = Field(description="Of jax and jaxlib alike")
-    plugin: Plugin | None = None
-
-
-class Te(WithPackages):
-    version: VersionText
-    glibc: VersionText = Field(description="The oldest that loads the prebuilt core")
-    glibcxx: VersionText
-    python: VersionText
-    core: Distributions
-    extension: Name = Field(description="The JAX part: a wheel, or an sdist that is compiled here")
-    extension_index: Name
-    source: Source
-    source_note: str = Field(default="", description="Said whenever TransformerEngine is built from source")
-
-
-class TensorFlow(WithPackages):
-    version: VersionText
-    source: Source | None = None
-    bazelisk: Download | None = None
-    llvm_repository: Url | None = Field(default=None, description="Where the llvm_archive fix-up finds LLVM")
-    llvm_sha256: Sha256 | None = Field(
-        default=None, description="The LLVM that a branch must still pin, or the build is refused"
-    )
-
-
-class MaxText(WithPackages):
-    source: Source | None = None
-    requirements: InnerPath | None = Field(default=None, description="The file of floors, in the checkout")
-    archives: list[InnerPath] = Field(default=[], description="Files that list `name @ URL`, in the checkout")
-    version: VersionText | None = Field(default=None, description="Take this wheel in place of a checkout")
-    extra: Name | None = None
-
-
-class Primus(Table):
-    source: Source
-    submodules: list[InnerPath] = []
-    folders: list[InnerPath] = Field(default=[], description="Check out only these; all if left out")
-    requirements: InnerPath
-
-
-class Rccl(Table):
-    source: Source
-    directory: InnerPath
-
-
-class Turbo(WithPackages):
-    source: Source
-
-
-class Autotools(Table):
-    version: VersionText
-    archive: Download
-    configure: list[str] = Field(default=[], description="Further arguments for ./configure")
 
 
 class Fixups(Table):
@@ -220,7 +186,7 @@ class Fixups(Table):
 
 
 class Environment(Table):
-    """Values may use {rocm}, {maxtext}, {ucx}, {openmpi}, {prefix}, {arch} and {arch_commas}."""
+    """Values may use {prefix}, {arch}, {arch_commas}, and a stage with a folder, such as {rocm}."""
 
     fixed: dict[VariableName, Value] = Field(default={}, description="Always set")
     defaults: dict[VariableName, Value] = Field(default={}, description="Set unless the user has set them")
@@ -231,68 +197,3 @@ class Environment(Table):
         default={}, description="The same, in builds only"
     )
     unset: list[VariableName] = []
-
-
-class Release(WithPackages):
-    """One tested combination of the stack."""
-
-    format: Literal[1] = 1
-    name: Name
-    description: str = ""
-    platform: Literal["rocm", "cpu"]
-    stages: list[StageName] = Field(description="What `all` means. Other described stages are optional")
-    unconfirmed: dict[str, str] = Field(
-        default={}, description="Keys that rest on unconfirmed facts, and how so"
-    )
-    mirrors: dict[str, str] = Field(default={}, description="As --mirror FROM=TO")
-    indexes: dict[Name, Index] = {}
-    host: Host
-    python: Python = Field(default_factory=Python)
-    build: WithPackages = Field(default_factory=WithPackages, description="Tools for the source builds")
-    rocm: Rocm | None = None
-    maxtext: MaxText | None = None
-    tensorflow: TensorFlow | None = None
-    jax: Jax
-    te: Te | None = None
-    primus: Primus | None = None
-    turbo: Turbo | None = None
-    jaxreqs: WithPackages | None = None
-    rccl: Rccl | None = None
-    ucx: Autotools | None = None
-    openmpi: Autotools | None = None
-    fixups: Fixups = Field(default_factory=Fixups)
-    environment: Environment = Field(default_factory=Environment)
-    administrator: dict[str, list[str]] = Field(
-        default={}, description="Commands that need root: printed, never run"
-    )
-
-    def offers(self, stage: StageName) -> bool:
-        if stage == "tf_source":
-            return self.tensorflow is not None and self.tensorflow.source is not None
-        if stage == "tf_cpu_fix":
-            return self.tensorflow is not None
-        return stage in ("venv", "manifest", "verify") or getattr(self, stage) is not None
-
-    def pins(self, arch: list[str] | None = None) -> Iterator[tuple[str, str, PinTable]]:
-        """Every run-time pin, as (manifest key, package, pin). The key's first word is its part."""
-        for name, pin in self.packages.items():
-            yield f"packages.{name}", name, pin
-        for part in ("rocm", "maxtext", "tensorflow", "jax", "te", "turbo", "jaxreqs"):
-            for name, pin in getattr(getattr(self, part), "packages", {}).items():
-                yield f"{part}.packages.{name}", name, pin
-        for name in ("jax", "jaxlib"):
-            yield "jax.version", name, PinTable(version=self.jax.version)
-        if self.tensorflow:
-            yield "tensorflow.version", "tensorflow-cpu", PinTable(version=self.tensorflow.version)
-        if self.maxtext and self.maxtext.version:
-            yield "maxtext.version", "maxtext", PinTable(version=self.maxtext.version)
-        if plugin := self.jax.plugin:
-            for name in plugin.names:
-                yield "jax.plugin", name, PinTable(version=plugin.version, index=plugin.index)
-        if self.te:
-            for name in self.te.core.names:
-                yield "te.core", name, PinTable(version=self.te.version, index=self.te.core.index)
-        if self.rocm and (wheels := self.rocm.wheels):
-            devices = [wheels.device_prefix + target for target in arch or self.host.targets]
-            for name in (*wheels.names, *devices):
-                yield "rocm.wheels", name, PinTable(version=self.rocm.version, index=wheels.index)

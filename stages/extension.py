@@ -5,49 +5,44 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rocm_jax_install.base import files
 from rocm_jax_install.base.console import Step
-from rocm_jax_install.base.errors import Failure
-from rocm_jax_install.building import runpaths
-from rocm_jax_install.building.stage import Stage
+from rocm_jax_install.building.stage import S, Stage
+from rocm_jax_install.manifests.schema import PinTable
+from rocm_jax_install.stages.builders.wheel import build_wheel
+from rocm_jax_install.stages.jax import Jax
+from rocm_jax_install.stages.rocm import rocm_identity
 from rocm_jax_install.state.store import Inputs
 
 if TYPE_CHECKING:
     from rocm_jax_install.building.build_context import BuildContext
 
 
-def only_wheel(folder: Path, pattern: str = "*.whl") -> Path:
-    wheels = list(folder.glob(pattern))
-    if len(wheels) != 1:
-        raise Failure(f"The build should leave one {pattern} in {folder}, but left {len(wheels)}")
-    return wheels[0]
-
-
-class JaxExtension(Stage):
+class JaxExtension(Stage[S]):
     needs = ("rocm", "jax")
     compiles = True
 
+    def _binding_pins(self) -> dict[str, PinTable]:
+        """pybind11 and its company, which the manifests list with TransformerEngine."""
+        return {name: pin for key, name, pin in self.release.pins() if key.startswith("te.packages.")}
+
     def built_against(self) -> Inputs:
-        target = self.target
-        pybind11 = self.release.te.packages.get("pybind11") if self.release.te else None
+        target, pybind11 = self.target, self._binding_pins().get("pybind11")
         return {
             "targets": ";".join(target.arch),
             "python": target.python.abi,
             "glibc": target.python.glibc,
-            "rocm": target.rocm_identity(),
-            "jaxlib": self.release.jax.version,
+            "rocm": rocm_identity(target),
+            "jaxlib": Jax(target).spec.version,
             "pybind11": pybind11.version if pybind11 else "",
         }
 
-    def build_wheel(
-        self, work: BuildContext, step: Step, source: Path, variables: dict[str, str], out: Path
+    def make_build_venv(self, context: BuildContext, step: Step) -> None:
+        pins = Jax(self.target).pins() | self._binding_pins() | self.release.build.packages
+        context.make_build_venv(self, step, pins)
+
+    def run_setup(
+        self, context: BuildContext, step: Step, source: Path, own: dict[str, str], out: Path
     ) -> str:
-        """Run setup.py in the throwaway venv. Returns the digest of the wheel that it leaves in `out`."""
-        venv = work.folder(self) / "venv"
-        env = work.build_variables(self) | variables
-        files.remove(source / "dist")
-        work.compile(self, [venv / "bin/python", "setup.py", "bdist_wheel"], source, env, step)
-        relocation = work.relocation(self.target.site_packages, {venv: "venv"})
-        return files.sha256_of(
-            runpaths.relocate_wheel(only_wheel(source / "dist"), out, relocation, env, step)
-        )
+        """Build as AMD does, with setup.py and its `own` variables. Returns the wheel's digest."""
+        command = [str(context.folder(self) / "venv/bin/python"), "setup.py", "bdist_wheel"]
+        return build_wheel(self, context, command, source, context.build_variables(self) | own, step, out)

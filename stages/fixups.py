@@ -9,7 +9,7 @@ from pathlib import Path
 from rocm_jax_install.base import files
 from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.errors import Failure
-from rocm_jax_install.manifests.schema import Release
+from rocm_jax_install.manifests.release import Release
 from rocm_jax_install.python import site
 
 

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from rocm_jax_install.building.stage import Stage
-from rocm_jax_install.manifests.loader import canonical
-from rocm_jax_install.manifests.record import Component
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+from pydantic import Field
+
+from rocm_jax_install.building.stage import Description, Provided, Stage
+from rocm_jax_install.manifests.release import Release
+from rocm_jax_install.manifests.schema import (
+    Distributions,
+    Pins,
+    PinTable,
+    VersionText,
+    WithPackages,
+)
 from rocm_jax_install.stages import fixups
 from rocm_jax_install.state.store import Entry
 
@@ -14,33 +25,50 @@ if TYPE_CHECKING:
     from rocm_jax_install.building.build_context import BuildContext
 
 
-class Jax(Stage):
-    name = "jax"
+class Plugin(Distributions):
+    version: VersionText
+
+
+class JaxSettings(WithPackages):
+    version: VersionText = Field(description="Of jax and jaxlib alike")
+    plugin: Plugin | None = None
+
+    def pins(self, arch: list[str]) -> Pins:
+        yield from super().pins(arch)
+        yield from (("version", name, PinTable(version=self.version)) for name in ("jax", "jaxlib"))
+        if plugin := self.plugin:
+            yield from (
+                ("plugin", name, PinTable(version=plugin.version, index=plugin.index))
+                for name in plugin.names
+            )
+
+    def contradictions(self, release: Release) -> Iterator[tuple[str, str]]:
+        if self.plugin and Version(self.plugin.version).release != Version(self.version).release:
+            yield "version", f"jax {self.version} conflicts with jax.plugin.version {self.plugin.version}"
+
+
+class Jax(Stage[JaxSettings]):
+    name = table = "jax"
+    schema = JaxSettings
     summary = "jax, jaxlib, flax and, for GPUs, the ROCm plugin"
     needs = ("venv", "rocm")
-    part = "jax"
 
-    def _plugin_packages(self) -> list[str]:
-        names = self.release.jax.plugin.names if self.release.jax.plugin else []
-        return [canonical(name).replace("-", "_") for name in names if name.endswith("plugin")]
+    def describe(self) -> Description:
+        return Description(fixups.setting(self.release, "plugin_names", "flaxlib_source"))
 
-    def settings(self) -> dict[str, str]:
-        return super().settings() | fixups.setting(self.release, "plugin_names", "flaxlib_source")
-
-    def finish(self, work: BuildContext, entry: Entry | None) -> None:
-        site_packages, switched_on = work.generation.site_packages, self.release.fixups
+    def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
+        site_packages, switched_on = context.generation.site_packages, self.release.fixups
+        names = [canonicalize_name(name) for name in (self.spec.plugin.names if self.spec.plugin else [])]
+        plugins = [name.replace("-", "_") for name in names if name.endswith("plugin")]
         if switched_on.plugin_names or switched_on.flaxlib_source:
-            with work.tools.step(self.name, "applying fix-ups") as step:
-                for package in self._plugin_packages() if switched_on.plugin_names else []:
+            with context.tools.step(self.name, "applying fix-ups") as step:
+                for package in plugins if switched_on.plugin_names else []:
                     fixups.plugin_names(site_packages, package, step)
                 if switched_on.flaxlib_source:
                     fixups.flaxlib_source(site_packages, step)
-
-    def imports(self) -> list[str]:
         # Only the extension's own import says which library it lacks; jax would hide that.
-        extensions = [f"{package}.rocm_plugin_extension" for package in self._plugin_packages()]
-        return ["jax", *(["flax"] if "flax" in self.pins() else []), *extensions]
-
-    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
-        names = ["jax", "jaxlib", *(self.release.jax.plugin.names if self.release.jax.plugin else [])]
-        return {canonical(name): work.package_component(name) for name in names}
+        extensions = [f"{package}.rocm_plugin_extension" for package in plugins]
+        return Provided(
+            {name: context.package_component(name) for name in ("jax", "jaxlib", *names)},
+            imports=["jax", *(["flax"] if "flax" in self.pins() else []), *extensions],
+        )

@@ -1,18 +1,19 @@
 """What Primus would otherwise install at launch, and the pins that AMD's image applies last."""
 
-from rocm_jax_install.building.stage import Stage
+from rocm_jax_install.building.stage import Description, Stage
+from rocm_jax_install.manifests.schema import WithPackages
+from rocm_jax_install.stages.primus import Primus
 
 
-class JaxRequirements(Stage):
+class JaxRequirements(Stage[WithPackages]):
     """The primus stage reads the requirements file, as the checkout is its own."""
 
-    name = "jaxreqs"
+    name = table = "jaxreqs"
+    schema = WithPackages
     summary = "What Primus needs at launch, and the release's late pins"
     needs = ("venv", "primus")
     optional_needs = ("primus",)
-    part = "jaxreqs"
 
-    def settings(self) -> dict[str, str]:
-        primus = self.release.primus
-        file = {"requirements": primus.requirements} if primus and "primus" in self.target.stages else {}
-        return {**file, **super().settings()}
+    def describe(self) -> Description:
+        has_primus = "primus" in self.target.stages
+        return Description({"requirements": Primus(self.target).spec.requirements} if has_primus else {})

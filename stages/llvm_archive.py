@@ -13,6 +13,7 @@ from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.building.build_context import BuildContext
 from rocm_jax_install.fetching.git import is_commit
+from rocm_jax_install.stages.tf_cpu_fix import TensorFlowWheel
 from rocm_jax_install.state.store import Facts
 
 VARIABLE = "PRIMUS_TF_LLVM_ARCHIVE"
@@ -51,7 +52,7 @@ def provide(work: BuildContext, repository: str, folder: Path, step: Step) -> Fa
 
 def _refuse_untested(work: BuildContext, pinned: str) -> None:
     """A commit is the user's own choice, but a branch moves by itself."""
-    spec = work.target.release.tensorflow
+    spec = TensorFlowWheel.spec_in(work.target.release)
     if spec and spec.source and spec.llvm_sha256 not in (None, pinned) and not is_commit(spec.source.ref):
         raise Failure(
             f"TensorFlow's branch {spec.source.ref} has moved to an LLVM that is not this release's",

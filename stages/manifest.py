@@ -1,26 +1,20 @@
 """env.sh and the record. The assembler writes them for every generation; this says when they are stale."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from rocm_jax_install.base import files
-from rocm_jax_install.building.stage import Stage
+from rocm_jax_install.building.stage import Description, Stage
 from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.manifests.schema import Settings
 from rocm_jax_install.state.prefix import Generation
 
-if TYPE_CHECKING:
-    pass
 
-
-class Manifest(Stage):
+class Manifest(Stage[Settings]):
     name = "manifest"
     summary = "env.sh and installed.json"
 
-    def settings(self) -> dict[str, str]:
+    def describe(self) -> Description:
         environment, choices = self.release.environment, self.target.choices
         paths = {name: ":".join(entries) for name, entries in environment.paths.items()}
-        return {
+        settings = {
             "release": self.release.name,
             "release file": choices.release or "(its own copy)",
             "targets": ";".join(self.target.arch),
@@ -31,6 +25,7 @@ class Manifest(Stage):
             **{f"${name} (path)": value for name, value in paths.items()},
             "other variables": files.key_of([environment.build_paths, environment.unset]),
         }
+        return Description(settings)
 
     def check(self, generation: Generation, record: Installed) -> str | None:
         script = generation.env_script

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import tomli
+from pydantic import Field
 
 from rocm_jax_install.base import files
-from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.base.text import read_text
-from rocm_jax_install.building.stage import Stage
+from rocm_jax_install.building.checkout import Checkout
+from rocm_jax_install.building.stage import Description, Provided, Stage
 from rocm_jax_install.host.preflight import Needs
-from rocm_jax_install.manifests import schema
 from rocm_jax_install.manifests.record import Component, Installed, Package
-from rocm_jax_install.manifests.schema import Source
+from rocm_jax_install.manifests.release import Release
+from rocm_jax_install.manifests.schema import (
+    InnerPath,
+    Name,
+    Pins,
+    PinTable,
+    Source,
+    VersionText,
+    WithPackages,
+)
 from rocm_jax_install.manifests.stage_names import TENSORFLOW_VARIANTS
 from rocm_jax_install.python import site
 from rocm_jax_install.stages import fixups
@@ -33,45 +43,61 @@ _TENSORFLOW_ARCHIVES = "src/dependencies/extra_deps/jetstream_github_deps.txt"
 _TRAINER = "maxtext.trainers.pre_train.train"
 
 
-class MaxText(Stage):
-    name = "maxtext"
+class MaxTextSettings(WithPackages):
+    source: Source | None = None
+    requirements: InnerPath | None = Field(default=None, description="The file of floors, in the checkout")
+    archives: list[InnerPath] = Field(default=[], description="Files that list `name @ URL`, in the checkout")
+    version: VersionText | None = Field(default=None, description="Take this wheel in place of a checkout")
+    extra: Name | None = None
+
+    def pins(self, arch: list[str]) -> Pins:
+        yield from super().pins(arch)
+        yield from [("version", "maxtext", PinTable(version=self.version))] if self.version else []
+
+    def contradictions(self, release: Release) -> Iterator[tuple[str, str]]:
+        if bool(self.version) == bool(self.source):
+            yield "", "needs `source` or `version`, not both"
+        if self.source and not self.requirements:
+            yield "requirements", "this key is required with `source`"
+
+
+class MaxText(Stage[MaxTextSettings]):
+    name = table = folder = "maxtext"
+    schema = MaxTextSettings
     summary = "MaxText and its dependencies"
-    part = "maxtext"
 
-    @property
-    def spec(self) -> schema.MaxText:
-        assert self.release.maxtext is not None
-        return self.release.maxtext
-
-    def sources(self) -> list[Source]:
-        return [self.spec.source] if self.spec.source and not self.target.own_maxtext else []
+    def _checkout(self) -> Checkout | None:
+        return (
+            Checkout("maxtext", self.spec.source)
+            if self.spec.source and not self.target.own_maxtext
+            else None
+        )
 
     def _folder(self) -> Path | None:
-        ours = [
-            self.target.prefix.checkouts / f"maxtext-{self.target.commit(each)}" for each in self.sources()
-        ]
-        return self.target.own_maxtext or next(iter(ours), None)
+        return checkout.path(self.target) if (checkout := self._checkout()) else self.target.own_maxtext
 
-    def settings(self) -> dict[str, str]:
-        settings = {**super().settings(), **fixups.setting(self.release, "maxtext_tensorflow")}
-        if not self.spec.requirements:
-            return {**settings, "extra": self.spec.extra or ""}
-        settings["requirements"] = " ".join([self.spec.requirements, *self.spec.archives])
-        if own := self.target.own_maxtext:
-            if not (own / self.spec.requirements).is_file():
-                raise BadInput(
-                    f"MAXTEXT_DIR: {own} is not a MaxText checkout: it has no {self.spec.requirements}",
-                    hint="With MAXTEXT_DIR set to nothing, the release's own MaxText is used.",
-                )
-            return {
-                **settings,
-                "checkout": str(own),
-                "floors": files.sha256_of(own / self.spec.requirements)[:16],
-            }
-        return {**settings, "commit": self.target.commit(self.sources()[0])}
+    def _settings(self) -> dict[str, str]:
+        spec, own = self.spec, self.target.own_maxtext
+        if not (spec.source and spec.requirements):
+            return {"extra": spec.extra or ""}
+        settings = {"requirements": " ".join([spec.requirements, *spec.archives])}
+        if not own:
+            return {**settings, "commit": self.target.commit(spec.source)}
+        if not (own / spec.requirements).is_file():
+            raise BadInput(
+                f"MAXTEXT_DIR: {own} is not a MaxText checkout: it has no {spec.requirements}",
+                hint="With MAXTEXT_DIR set to nothing, the release's own MaxText is used.",
+            )
+        return {**settings, "checkout": str(own), "floors": files.sha256_of(own / spec.requirements)[:16]}
 
-    def host_needs(self, *, building: bool) -> Needs:
-        return Needs(tools=("git",) if self.spec.source else (), disk_gb=5)
+    def describe(self) -> Description:
+        checkout = self._checkout()
+        return Description(
+            self._settings() | fixups.setting(self.release, "maxtext_tensorflow"),
+            sources=[checkout.source] if checkout else [],
+            checkout=checkout,
+            host=Needs(tools=("git",) if self.spec.source else (), disk_gb=5),
+        )
 
     def check(self, generation: Generation, record: Installed) -> str | None:
         return (
@@ -80,78 +106,60 @@ class MaxText(Stage):
             else None
         )
 
-    def _read(self, work: BuildContext, path: str, *, required: bool = True) -> str:
+    def _read(self, context: BuildContext, path: str, *, required: bool = True) -> str:
         folder, text = self._folder(), None
         assert folder is not None
-        if not self.target.own_maxtext:
-            text = work.tools.git.read(folder, self.target.commit(self.sources()[0]), path)
+        if checkout := self._checkout():
+            text = context.tools.git.read(folder, self.target.commit(checkout.source), path)
         elif (folder / path).is_file():
             text = read_text(folder / path)
         if text is None and required:
             raise Failure(f"{folder} has no {path}", hint="The manifest's [maxtext] table names that file.")
         return text or ""
 
-    def prepare(self, work: BuildContext) -> Wanted:
+    def requirements(self, context: BuildContext) -> Wanted:
         from rocm_jax_install.python.requirements import Wanted, as_floors, as_written
 
         if not self.spec.requirements:
             return Wanted([f"maxtext[{self.spec.extra}]"] if self.spec.extra else [])
-        for source in self.sources():
-            work.checkout("maxtext", source)
         python = self.target.python.minor
-        wanted = as_floors(self._read(work, self.spec.requirements), self.spec.requirements, python)
+        wanted = as_floors(self._read(context, self.spec.requirements), self.spec.requirements, python)
         optional = (
             [_TENSORFLOW_FLOORS, _TENSORFLOW_ARCHIVES] if self.release.fixups.maxtext_tensorflow else []
         )
         for path in (*self.spec.archives, *optional):
-            wanted.add(as_floors(self._read(work, path, required=path not in optional), path, python))
+            wanted.add(as_floors(self._read(context, path, required=path not in optional), path, python))
         # With its build backend in the venv, the editable install needs no network, now or from a bundle.
-        backend = tomli.loads(self._read(work, "pyproject.toml")).get("build-system", {}).get("requires", [])
+        backend = (
+            tomli.loads(self._read(context, "pyproject.toml")).get("build-system", {}).get("requires", [])
+        )
         wanted.add(as_written("\n".join([*backend, "editables"]), "pyproject.toml"))
         return wanted
 
-    def finish(self, work: BuildContext, entry: Entry | None) -> None:
-        if (folder := self._folder()) is None:
-            return
-        with work.tools.step(self.name, f"installing {folder} as editable") as step:
-            before = site.distributions(work.generation.site_packages)
-            work.wheelhouse.install_editable(folder, work.generation.venv, step)
-            for each in site.distributions(work.generation.site_packages):
+    def _install_editable(self, context: BuildContext, folder: Path) -> None:
+        with context.tools.step(self.name, f"installing {folder} as editable") as step:
+            before = site.distributions(context.generation.site_packages)
+            context.wheelhouse.install_editable(folder, context.generation.venv, step)
+            for each in site.distributions(context.generation.site_packages):
                 if each not in before:
                     package = Package(
                         name=each.name, version=each.version, origin="editable", url=folder.as_uri()
                     )
-                    work.packages[each.name] = package
-        link = files.set_link if self.target.own_maxtext else files.link_relative
-        link(work.generation.path / "maxtext", folder)
+                    context.packages[each.name] = package
 
-    def places(self, generation: Generation) -> dict[str, str]:
-        return {"maxtext": str(folder)} if (folder := self._folder()) else {}
-
-    def imports(self) -> list[str]:
-        stages = set(self.target.stages)
-        if "jax" not in stages or not stages & set(TENSORFLOW_VARIANTS):
-            return []
-        folder = self._folder()
+    def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
+        folder, stages = self._folder(), set(self.target.stages)
         has_trainer = folder is None or (folder / "src" / f"{_TRAINER.replace('.', '/')}.py").exists()
-        return ["maxtext", _TRAINER] if has_trainer else ["maxtext"]
-
-    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
-        if not self.spec.source:
-            return {"maxtext": work.package_component("maxtext")}
-        if own := self.target.own_maxtext:
-            return {
-                "maxtext": Component(
-                    url=own.as_uri(), route="source", reason="your own checkout, MAXTEXT_DIR"
-                )
-            }
-        facts = work.source_facts(self.spec.source)
-        return {
-            "maxtext": Component.model_validate(
-                {**facts, "route": "source", "reason": "an editable checkout"}
-            )
-        }
-
-    def export(self, work: BuildContext, step: Step, entry: Entry | None) -> None:
-        for source in self.sources():
-            work.pristine_checkout("maxtext", source, (), step)
+        can_import = "jax" in stages and stages & set(TENSORFLOW_VARIANTS)
+        imports = ["maxtext", *[_TRAINER] * has_trainer] if can_import else []
+        if folder is None:
+            return Provided({"maxtext": context.package_component("maxtext")}, imports=imports)
+        self._install_editable(context, folder)
+        if checkout := self._checkout():
+            facts = context.source_facts(checkout.source) | {"reason": "an editable checkout"}
+        else:
+            files.set_link(context.generation.path / "maxtext", folder)
+            facts = {"url": folder.as_uri(), "reason": "your own checkout, MAXTEXT_DIR"}
+        return Provided(
+            {"maxtext": Component.model_validate(facts | {"route": "source"})}, imports=imports, path=folder
+        )

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rocm_jax_install.base import files
-from rocm_jax_install.base.console import Step
+from pydantic import Field
+
 from rocm_jax_install.base.errors import Failure
-from rocm_jax_install.building.stage import Stage
+from rocm_jax_install.building.checkout import Checkout
+from rocm_jax_install.building.stage import Description, Provided, Stage
 from rocm_jax_install.host.preflight import Needs
-from rocm_jax_install.manifests import schema
-from rocm_jax_install.manifests.record import Component, Installed
-from rocm_jax_install.manifests.schema import Source
-from rocm_jax_install.state.prefix import Generation
+from rocm_jax_install.manifests.record import Component
+from rocm_jax_install.manifests.schema import (
+    InnerPath,
+    Settings,
+    Source,
+)
 from rocm_jax_install.state.store import Entry
 
 if TYPE_CHECKING:
@@ -20,51 +23,41 @@ if TYPE_CHECKING:
     from rocm_jax_install.python.requirements import Wanted
 
 
-class Primus(Stage):
-    name = "primus"
+class PrimusSettings(Settings):
+    source: Source
+    submodules: list[InnerPath] = []
+    folders: list[InnerPath] = Field(default=[], description="Check out only these; all if left out")
+    requirements: InnerPath
+
+
+class Primus(Stage[PrimusSettings]):
+    name = table = "primus"
+    schema = PrimusSettings
     summary = "The Primus launcher"
     needs = ("maxtext",)
+    folder = "Primus"
 
-    @property
-    def spec(self) -> schema.Primus:
-        assert self.release.primus is not None
-        return self.release.primus
+    def describe(self) -> Description:
+        spec = self.spec
+        settings = {"commit": self.target.commit(spec.source), "submodules": " ".join(spec.submodules)}
+        return Description(
+            settings | ({"folders": " ".join(spec.folders)} if spec.folders else {}),
+            sources=[spec.source],
+            checkout=Checkout("Primus", spec.source, spec.submodules, spec.folders),
+            host=Needs(tools=("git", "bash")),
+        )
 
-    def sources(self) -> list[Source]:
-        return [self.spec.source]
-
-    def settings(self) -> dict[str, str]:
-        settings = {
-            "commit": self.target.commit(self.spec.source),
-            "submodules": " ".join(self.spec.submodules),
-        }
-        return settings | ({"folders": " ".join(self.spec.folders)} if self.spec.folders else {})
-
-    def host_needs(self, *, building: bool) -> Needs:
-        return Needs(tools=("git", "bash"))
-
-    def check(self, generation: Generation, record: Installed) -> str | None:
-        return None if (generation.path / "Primus").exists() else "its checkout is gone"
-
-    def prepare(self, work: BuildContext) -> Wanted | None:
+    def requirements(self, context: BuildContext) -> Wanted | None:
         from rocm_jax_install.python.requirements import as_written
 
-        folder = work.checkout("Primus", self.spec.source, self.spec.submodules, self.spec.folders)
-        files.link_relative(work.generation.path / "Primus", folder)
         if "jaxreqs" not in self.target.stages:
             return None
-        text = work.tools.git.read(folder, self.target.commit(self.spec.source), self.spec.requirements)
+        folder = (context.generation.path / "Primus").resolve()
+        text = context.tools.git.read(folder, self.target.commit(self.spec.source), self.spec.requirements)
         if text is None:
             raise Failure(f"{folder} has no {self.spec.requirements}")
         return as_written(text, self.spec.requirements)
 
-    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
-        facts = work.source_facts(self.spec.source)
-        return {
-            "primus": Component.model_validate(
-                {**facts, "route": "source", "reason": "it runs from a checkout"}
-            )
-        }
-
-    def export(self, work: BuildContext, step: Step, entry: Entry | None) -> None:
-        work.pristine_checkout("Primus", self.spec.source, self.spec.submodules, step, self.spec.folders)
+    def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
+        how = {"route": "source", "reason": "it runs from a checkout"}
+        return Provided({"primus": Component.model_validate(context.source_facts(self.spec.source) | how)})

@@ -12,13 +12,16 @@ from rocm_jax_install.base import files
 from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.building import runpaths
-from rocm_jax_install.building.stage import Stage
+from rocm_jax_install.building.stage import Description, Provided, Stage
 from rocm_jax_install.host.preflight import Needs
-from rocm_jax_install.manifests import schema
 from rocm_jax_install.manifests.record import Component, Installed
-from rocm_jax_install.manifests.schema import Source
+from rocm_jax_install.manifests.schema import (
+    InnerPath,
+    Settings,
+    Source,
+)
 from rocm_jax_install.python import site
-from rocm_jax_install.stages.rocm import DEVEL, is_whole
+from rocm_jax_install.stages.rocm import DEVEL, from_wheels, is_whole, relocation, rocm_identity
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.state.store import Entry, Facts, Inputs
 
@@ -45,34 +48,34 @@ def _is_built(library: Path, entry: Entry) -> bool:
     return library.exists() and files.sha256_of(library) == entry.facts["sha256"]
 
 
-class Rccl(Stage):
-    name = "rccl"
+class RcclSettings(Settings):
+    source: Source
+    directory: InnerPath
+
+
+class Rccl(Stage[RcclSettings]):
+    name = table = "rccl"
+    schema = RcclSettings
     summary = "RCCL built from source, in place of ROCm's"
     needs = ("rocm",)
     compiles = True
-
-    @property
-    def spec(self) -> schema.Rccl:
-        assert self.release.rccl is not None
-        return self.release.rccl
-
-    def sources(self) -> list[Source]:
-        return [self.spec.source]
 
     def inputs(self) -> Inputs:
         return {
             "commit": self.target.commit(self.spec.source),
             "targets": ";".join(self.target.arch),
-            "rocm": self.target.rocm_identity(),
+            "rocm": rocm_identity(self.target),
             "glibc": self.target.python.glibc,
             "recipe": "1",
         }
 
-    def host_needs(self, *, building: bool) -> Needs:
-        if not building:
-            return Needs()
+    def describe(self) -> Description:
         tools = ("git", "bash", "getopt", "make", "perl", "gzip", "g++")
-        return Needs(tools, ("C++ headers",), disk_gb=1, scratch_gb=15, memory_gb=32)
+        return Description(
+            sources=[self.spec.source],
+            build_host=Needs(tools, ("C++ headers",), disk_gb=1, scratch_gb=15, memory_gb=32),
+            digested_file=os.path.basename(LIBRARY),
+        )
 
     def check(self, generation: Generation, record: Installed) -> str | None:
         library = generation.rocm / LIBRARY
@@ -84,33 +87,28 @@ class Rccl(Stage):
         intact = library.exists() and files.sha256_of(library) == record.files[f"rocm/{LIBRARY}"]
         return None if intact else "the rebuilt library was replaced"
 
-    def is_intact(self, entry: Entry) -> bool:
-        return _is_built(entry.tree / os.path.basename(LIBRARY), entry)
+    def fetch(self, context: BuildContext, step: Step) -> None:
+        context.fetch_source(self, self.spec.source, step, only=self.spec.directory)
+        context.make_build_venv(self, step, self.release.build.packages)
 
-    def fetch(self, work: BuildContext, step: Step) -> None:
-        work.fetch_source(self, self.spec.source, step, only=self.spec.directory)
-        work.make_build_venv(self, step, with_jax=False)
-
-    def build(self, work: BuildContext, step: Step, out: Path) -> Facts:
-        project = work.folder(self) / "source" / self.spec.directory
-        output, env = project / "build/release", work.build_variables(self)
+    def build(self, context: BuildContext, step: Step, out: Path) -> Facts:
+        project = context.folder(self) / "source" / self.spec.directory
+        output, env = project / "build/release", context.build_variables(self)
         # Not the guide's -l, which drops the kernels that this node's own GPU does not use.
-        command = ["./install.sh", f"--amdgpu_targets={';'.join(self.target.arch)}", "-j", str(work.jobs)]
-        work.compile(self, [*command, *(["--no_clean"] if output.exists() else [])], project, env, step)
+        command = ["./install.sh", f"--amdgpu_targets={';'.join(self.target.arch)}", "-j", str(context.jobs)]
+        context.compile(self, [*command, *(["--no_clean"] if output.exists() else [])], project, env, step)
         for path in output.glob("librccl*"):
             shutil.copy(path, out, follow_symlinks=False)
         library = out / os.path.basename(LIBRARY)
         if not library.exists():
             raise Failure(f"The build left no {library.name} in {output}")
-        home = f"{self.target.site_packages}/{DEVEL}/lib" if self.target.rocm_from_wheels else "rocm/lib"
-        runpaths.relocate_tree(out, work.relocation(home, {}), env, step)
-        return {**work.source_facts(self.spec.source), "sha256": files.sha256_of(library)}
+        home = f"{self.target.site_packages}/{DEVEL}/lib" if from_wheels(self.target) else "rocm/lib"
+        runpaths.relocate_tree(out, relocation(context, self, home, {}), env, step)
+        return {**context.source_facts(self.spec.source), "sha256": files.sha256_of(library)}
 
-    def finish(self, work: BuildContext, entry: Entry | None) -> None:
-        assert entry is not None
-        generation, built = work.generation, entry.tree
-        work.overlaid.append(generation.rocm / LIBRARY)
-        if self.target.rocm_from_wheels:
+    def _replace_stock(self, context: BuildContext, entry: Entry) -> None:
+        generation, built = context.generation, entry.tree
+        if from_wheels(self.target):
             # The plugin loads the copy in the libraries package, not the one under ROCM_PATH.
             holders = {path.parent for path in generation.site_packages.glob("_rocm_sdk_*/lib/librccl.so*")}
             holders.add(generation.site_packages / DEVEL / "lib")
@@ -127,13 +125,16 @@ class Rccl(Stage):
             _lay_over(built, tree / "lib")
             return {}
 
-        view = work.tools.store.find(VIEW, inputs)
+        view = context.tools.store.find(VIEW, inputs)
         if not (view and is_whole(view.tree) and _is_built(view.tree / LIBRARY, entry)):
-            with work.tools.step(self.name, "laying it over ROCm"):
-                view = work.tools.store.create(VIEW, inputs, make_view)
+            with context.tools.step(self.name, "laying it over ROCm"):
+                view = context.tools.store.create(VIEW, inputs, make_view)
         files.link_relative(generation.rocm, view.tree)
 
-    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
+    def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
         assert entry is not None
+        self._replace_stock(context, entry)
         how = {"route": "source", "digest_source": "built", "reason": "it replaces the RCCL that ROCm ships"}
-        return {"rccl": Component.model_validate(entry.facts | how)}
+        return Provided(
+            {"rccl": Component.model_validate(entry.facts | how)}, files=[context.generation.rocm / LIBRARY]
+        )

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
 
 from rocm_jax_install.base import console, files, process
 from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.base.redact import public_url
-from rocm_jax_install.building.stage import Stage
+from rocm_jax_install.building.runpaths import Relocation
+from rocm_jax_install.building.stage import Description, Provided, Stage
+from rocm_jax_install.building.target import Target
 from rocm_jax_install.host.preflight import Needs
-from rocm_jax_install.manifests import schema
 from rocm_jax_install.manifests.record import Component, Installed
-from rocm_jax_install.manifests.schema import Download
+from rocm_jax_install.manifests.release import Release
+from rocm_jax_install.manifests.schema import (
+    Distributions,
+    Download,
+    Name,
+    Pins,
+    PinTable,
+    VersionText,
+    WithPackages,
+)
+from rocm_jax_install.manifests.schema import Target as GfxTarget
 from rocm_jax_install.stages import fixups
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.state.store import Entry, Facts, Inputs
@@ -37,15 +50,60 @@ def is_whole(tree: Path) -> bool:
     return not _lacking(tree, list(_ESSENTIALS))
 
 
-class Rocm(Stage):
-    name = "rocm"
-    summary = "ROCm's compilers and libraries"
-    part = "rocm"
+class Tarball(Download):
+    families: dict[GfxTarget, Download] = Field(
+        default={}, description="Smaller tarballs, each for one target"
+    )
 
-    @property
-    def spec(self) -> schema.Rocm:
-        assert self.release.rocm is not None
-        return self.release.rocm
+
+class RocmWheels(Distributions):
+    device_prefix: Name = Field(description="Followed by a gfx target, the name of its device package")
+
+
+class RocmSettings(WithPackages):
+    version: VersionText
+    tarball: Tarball | None = None
+    wheels: RocmWheels | None = None
+
+    def pins(self, arch: list[str]) -> Pins:
+        yield from super().pins(arch)
+        if wheels := self.wheels:
+            for name in (*wheels.names, *(wheels.device_prefix + target for target in arch)):
+                yield "wheels", name, PinTable(version=self.version, index=wheels.index)
+
+    def contradictions(self, release: Release) -> Iterator[tuple[str, str]]:
+        if bool(self.tarball) == bool(self.wheels):
+            yield "", 'needs `tarball` or `wheels`, not both (`remove = ["rocm.tarball"]` drops one)'
+
+
+def from_wheels(target: Target) -> bool:
+    return bool((spec := Rocm.spec_in(target.release)) and spec.wheels)
+
+
+def rocm_identity(target: Target) -> str:
+    """Which ROCm a build links against. The GPU families of one tarball count as the same."""
+    rocm = Rocm(target).spec
+    if rocm.tarball is None:
+        return f"{rocm.version} from wheels, for {target.python.abi}"
+    return f"{rocm.version} from {public_url(rocm.tarball.url)} {rocm.tarball.sha256 or ''}".strip()
+
+
+def relocation(context: BuildContext, stage: Stage[Any], home: str, places: Mapping[Path, str]) -> Relocation:
+    """For a built tree that will lie at `home` in the generation. ROCm's wheels are on no search path."""
+    folders = [need.folder for need in stage.needed_stages() if need.folder]
+    on_wheels = "rocm" in folders and from_wheels(context.target)
+    return Relocation(
+        home,
+        {**{context.generation.path / folder: folder for folder in folders}, **places},
+        forbidden=[context.tools.scratch, context.target.prefix.path],
+        always=["rocm/lib", "rocm/lib/rocm_sysdeps/lib"] if on_wheels else [],
+    )
+
+
+class Rocm(Stage[RocmSettings]):
+    name = table = folder = "rocm"
+    schema = RocmSettings
+    summary = "ROCm's compilers and libraries"
 
     def _tarballs(self) -> dict[str, Download]:
         """The tarballs that cover our targets, the smallest first."""
@@ -54,45 +112,40 @@ class Rocm(Stage):
         family = {target: each for target, each in tarball.families.items() if [target] == self.target.arch}
         return {**family, _EVERY_TARGET: tarball}
 
-    def downloads(self) -> list[Download]:
-        return list(self._tarballs().values())
-
-    def fitting_inputs(self) -> Iterator[Inputs]:
-        for targets, tarball in self._tarballs().items():
-            yield {"tarball": public_url(tarball.url), "sha256": tarball.sha256 or "", "targets": targets}
+    def _every_inputs(self) -> list[Inputs]:
+        return [
+            {"tarball": public_url(tarball.url), "sha256": tarball.sha256 or "", "targets": targets}
+            for targets, tarball in self._tarballs().items()
+        ]
 
     def inputs(self) -> Inputs | None:
-        return next(self.fitting_inputs(), None)
+        return next(iter(self._every_inputs()), None)
 
-    def settings(self) -> dict[str, str]:
-        return {
-            "version": self.spec.version,
-            **super().settings(),
-            **fixups.setting(self.release, "single_comgr"),
-        }
-
-    def host_needs(self, *, building: bool) -> Needs:
-        return Needs(libraries=("libnuma.so.1",), disk_gb=45 if building or self.spec.wheels else 0)
+    def describe(self) -> Description:
+        return Description(
+            {"version": self.spec.version, **fixups.setting(self.release, "single_comgr")},
+            host=Needs(libraries=("libnuma.so.1",), disk_gb=45 if self.spec.wheels else 0),
+            build_host=Needs(libraries=("libnuma.so.1",), disk_gb=45),
+            other_inputs=self._every_inputs()[1:],
+            essential_files=_ESSENTIALS,
+        )
 
     def check(self, generation: Generation, record: Installed) -> str | None:
         lacking = _lacking(generation.rocm, list(_ESSENTIALS))
         return f"{lacking[0]} is missing" if lacking else None
 
-    def is_intact(self, entry: Entry) -> bool:
-        return is_whole(entry.tree)
-
-    def fetch(self, work: BuildContext, step: Step) -> None:
+    def fetch(self, context: BuildContext, step: Step) -> None:
         """Only makes sure that the tarball is there: `build` streams it while others compile."""
         from rocm_jax_install.fetching.network import Gone
 
-        *smaller, whole = self.downloads()
+        *smaller, whole = self._tarballs().values()
         cached = [
-            each for each in (*smaller, whole) if work.tools.downloader.is_cached(each.url, each.sha256)
+            each for each in (*smaller, whole) if context.tools.downloader.is_cached(each.url, each.sha256)
         ]
         self._tarball = next(iter(cached or smaller), whole)
         try:
             if not cached:
-                work.tools.network.size_of(self._tarball.url)
+                context.tools.network.size_of(self._tarball.url)
         except Gone:
             if self._tarball is whole:
                 raise
@@ -100,10 +153,10 @@ class Rocm(Stage):
                 f"the server has no tarball for {self.target.arch[0]} alone; taking the one for every GPU"
             )
             self._tarball = whole
-            work.tools.network.size_of(whole.url)
+            context.tools.network.size_of(whole.url)
 
-    def build(self, work: BuildContext, step: Step, out: Path) -> Facts:
-        fetched = work.tools.downloader.unpack(self._tarball.url, self._tarball.sha256, out, step)
+    def build(self, context: BuildContext, step: Step, out: Path) -> Facts:
+        fetched = context.tools.downloader.unpack(self._tarball.url, self._tarball.sha256, out, step)
         if lacking := _lacking(out, [*_ESSENTIALS, *_ALSO_EXPECTED, ".info/version"]):
             raise Failure(f"{fetched.url} is not a whole ROCm: it lacks {', '.join(lacking)}")
         version = (out / ".info/version").read_text().strip()
@@ -121,35 +174,27 @@ class Rocm(Stage):
     def _lacking_kernels(self, tree: Path) -> list[str]:
         return _lacking(tree, [f".kpack/blas_lib_{target}.kpack" for target in self.target.arch])
 
-    def place(self, work: BuildContext, entry: Entry | None) -> None:
+    def place(self, context: BuildContext, entry: Entry | None) -> None:
         if entry:
-            files.link_relative(work.generation.rocm, entry.tree)
+            files.link_relative(context.generation.rocm, entry.tree)
             return
-        with work.tools.step(self.name, "expanding the SDK") as step:
-            command: list[str | Path] = [work.generation.venv / "bin/rocm-sdk", "init"]
-            output = process.output_of(command, env=work.tools.env, cwd=work.tools.scratch, step=step)
+        with context.tools.step(self.name, "expanding the SDK") as step:
+            command: list[str | Path] = [context.generation.venv / "bin/rocm-sdk", "init"]
+            output = process.output_of(command, env=context.tools.env, cwd=context.tools.scratch, step=step)
             if skipped := [line for line in output if "WARNING: skipping" in line]:
                 raise Failure("rocm-sdk left out a device package", details=skipped)
-            devel = work.generation.site_packages / DEVEL
+            devel = context.generation.site_packages / DEVEL
             if lacking := _lacking(devel, list(_ESSENTIALS)):
                 raise Failure(f"{devel} is not a whole ROCm: it lacks {', '.join(lacking)}")
             for name in _lacking(devel, list(_ALSO_EXPECTED)):
                 console.warn(f"{devel} lacks {name}")
-            files.link_relative(work.generation.rocm, devel)
+            files.link_relative(context.generation.rocm, devel)
             if self.release.fixups.single_comgr:
-                fixups.single_comgr(work.generation.site_packages, step)
+                fixups.single_comgr(context.generation.site_packages, step)
 
-    def places(self, generation: Generation) -> dict[str, str]:
-        return {"rocm": str(generation.site_packages / DEVEL if self.spec.wheels else generation.rocm)}
-
-    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
+    def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
         if entry:
-            return {"rocm": Component.model_validate({**entry.facts, "route": "prebuilt"})}
+            return Provided({"rocm": Component.model_validate({**entry.facts, "route": "prebuilt"})})
         assert self.spec.wheels is not None
-        return {"rocm": work.package_component(self.spec.wheels.names[0], "from the rocm-sdk wheels")}
-
-    def export(self, work: BuildContext, step: Step, entry: Entry | None) -> None:
-        """The tarball is far smaller than its tree."""
-        if entry:
-            pinned = entry.facts["sha256"] if entry.facts["digest_source"] == "pinned" else None
-            work.tools.downloader.fetch(entry.facts["url"], pinned, step)
+        component = context.package_component(self.spec.wheels.names[0], "from the rocm-sdk wheels")
+        return Provided({"rocm": component}, path=context.generation.site_packages / DEVEL)

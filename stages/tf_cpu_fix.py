@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from rocm_jax_install.building.stage import Stage
-from rocm_jax_install.manifests.record import Component, Installed
-from rocm_jax_install.manifests.stage_names import StageName
+from pydantic import Field
+
+from rocm_jax_install.building.stage import Provided, Stage
+from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.manifests.release import Release
+from rocm_jax_install.manifests.schema import (
+    Download,
+    Pins,
+    PinTable,
+    Sha256,
+    Source,
+    Url,
+    VersionText,
+    WithPackages,
+)
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.state.store import Entry
 
@@ -14,20 +27,46 @@ if TYPE_CHECKING:
     from rocm_jax_install.building.build_context import BuildContext
 
 
-class TensorFlowWheel(Stage):
-    name: ClassVar[StageName] = "tf_cpu_fix"
+class TensorFlowSettings(WithPackages):
+    version: VersionText
+    source: Source | None = None
+    bazelisk: Download | None = None
+    llvm_repository: Url | None = Field(default=None, description="Where the llvm_archive fix-up finds LLVM")
+    llvm_sha256: Sha256 | None = Field(
+        default=None, description="The LLVM that a branch must still pin, or the build is refused"
+    )
+
+    def offers(self, stage: str) -> bool:
+        return stage != "tf_source" or self.source is not None
+
+    def pins(self, arch: list[str]) -> Pins:
+        yield from super().pins(arch)
+        yield "version", "tensorflow-cpu", PinTable(version=self.version)
+
+    def contradictions(self, release: Release) -> Iterator[tuple[str, str]]:
+        if self.source and not self.bazelisk:
+            yield "bazelisk", "this key is required with `source`"
+        if self.source and release.fixups.llvm_archive and not self.llvm_repository:
+            yield "llvm_repository", "the llvm_archive fix-up needs this key"
+
+
+class TensorFlowWheel(Stage[TensorFlowSettings]):
+    name = "tf_cpu_fix"
+    table = "tensorflow"
+    schema = TensorFlowSettings
     summary = "TensorFlow for the CPU, as a prebuilt wheel"
-    part = "tensorflow"
 
     def check(self, generation: Generation, record: Installed) -> str | None:
         # Uninstalling a stock tensorflow takes the files of ours with it.
         present = (generation.site_packages / "tensorflow/__init__.py").exists()
         return None if present else "TensorFlow's files are gone"
 
-    def imports(self) -> list[str]:
-        return ["tensorflow", *(["tensorflow_text"] if "tensorflow-text" in self.pins() else [])]
-
-    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
-        return {
-            "tensorflow": work.package_component("tensorflow-cpu", "tf_cpu_fix takes the released CPU wheel")
-        }
+    def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
+        return Provided(
+            {
+                "tensorflow": context.package_component(
+                    "tensorflow-cpu", "tf_cpu_fix takes the released CPU wheel"
+                )
+            },
+            imports=["tensorflow", *(["tensorflow_text"] if "tensorflow-text" in self.pins() else [])],
+        )

@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING
 from rocm_jax_install.base import files, process
 from rocm_jax_install.base.console import Step
 from rocm_jax_install.building import runpaths
+from rocm_jax_install.building.stage import Description, Provided
 from rocm_jax_install.host import resources
 from rocm_jax_install.host.preflight import Needs
-from rocm_jax_install.manifests import schema
 from rocm_jax_install.manifests.record import Component
-from rocm_jax_install.manifests.schema import Download, Source
-from rocm_jax_install.stages.extension import only_wheel
+from rocm_jax_install.manifests.schema import (
+    Source,
+)
+from rocm_jax_install.stages.builders.wheel import only_wheel
+from rocm_jax_install.stages.rocm import relocation
 from rocm_jax_install.stages.tf_cpu_fix import TensorFlowWheel
 from rocm_jax_install.state.store import Entry, Facts, Inputs
 
@@ -34,55 +37,48 @@ class TensorFlowSource(TensorFlowWheel):
     resumes_after_kill = True
 
     @property
-    def spec(self) -> schema.TensorFlow:
-        assert self.release.tensorflow is not None
-        return self.release.tensorflow
-
-    def sources(self) -> list[Source]:
-        return [self.spec.source] if self.spec.source else []
-
-    def downloads(self) -> list[Download]:
-        return [self.spec.bazelisk] if self.spec.bazelisk else []
+    def _source(self) -> Source:
+        assert self.spec.source is not None
+        return self.spec.source
 
     def inputs(self) -> Inputs:
         python = self.target.python
         return {
-            "commit": self.target.commit(self.sources()[0]),
+            "commit": self.target.commit(self._source),
             "python": python.abi,
             "glibc": python.glibc,
             "recipe": "1",
         }
 
-    def host_needs(self, *, building: bool) -> Needs:
-        if not building:
-            return Needs()
-        return Needs(
-            ("git", "g++", "zip", "unzip", "xxd"), ("C++ headers",), disk_gb=1, scratch_gb=40, memory_gb=16
-        )
+    def describe(self) -> Description:
+        tools = ("git", "g++", "zip", "unzip", "xxd")
+        needs = Needs(tools, ("C++ headers",), disk_gb=1, scratch_gb=40, memory_gb=16)
+        return Description(sources=[self._source], build_host=needs)
 
-    def prepare(self, work: BuildContext) -> Wanted:
+    def requirements(self, context: BuildContext) -> Wanted:
         from rocm_jax_install.python.requirements import Wanted
 
         # The released wheel of the same version says which dependencies ours has.
         return Wanted(built=["tensorflow-cpu"])
 
-    def fetch(self, work: BuildContext, step: Step) -> None:
+    def fetch(self, context: BuildContext, step: Step) -> None:
         from rocm_jax_install.stages import llvm_archive
 
-        folder, bazelisk = work.folder(self), self.downloads()[0]
-        fetched = work.tools.downloader.fetch(bazelisk.url, bazelisk.sha256, step)
+        folder, bazelisk = context.folder(self), self.spec.bazelisk
+        assert bazelisk is not None
+        fetched = context.tools.downloader.fetch(bazelisk.url, bazelisk.sha256, step)
         files.write_atomically(folder / "bazel", fetched.path.read_bytes(), 0o755)
         self._facts = {f"bazelisk_{name}": value for name, value in fetched.facts().items()}
-        work.fetch_source(self, self.sources()[0], step)
+        context.fetch_source(self, self._source, step)
         (folder / "distdir").mkdir(exist_ok=True)
         if self.release.fixups.llvm_archive and self.spec.llvm_repository:
-            self._facts |= llvm_archive.provide(work, self.spec.llvm_repository, folder, step)
+            self._facts |= llvm_archive.provide(context, self.spec.llvm_repository, folder, step)
 
-    def build(self, work: BuildContext, step: Step, out: Path) -> Facts:
-        folder = work.folder(self)
+    def build(self, context: BuildContext, step: Step, out: Path) -> Facts:
+        folder = context.folder(self)
         source = folder / "source"
-        env = work.build_variables(self)
-        env |= {name: value for name, value in work.tools.user.items() if name.startswith("BAZELISK_")}
+        env = context.build_variables(self)
+        env |= {name: value for name, value in context.tools.user.items() if name.startswith("BAZELISK_")}
         env.setdefault("BAZELISK_HOME", str(self.target.prefix.cache / "bazelisk"))
         bazel: list[str | Path] = [folder / "bazel", f"--output_user_root={folder / 'output'}"]
         memory = resources.memory_bytes()
@@ -92,22 +88,22 @@ class TensorFlowSource(TensorFlowWheel):
             "--repo_env=WHEEL_NAME=tensorflow_cpu",
             f"--repo_env=HERMETIC_PYTHON_VERSION={self.target.python.minor}",
             f"--distdir={folder / 'distdir'}",
-            f"--jobs={work.jobs}",
+            f"--jobs={context.jobs}",
             # Bazel would count the machine's memory, not our cgroup's.
             *([f"--local_resources=memory={memory * 3 // 4 >> 20}"] if memory else []),
         ]
-        work.compile(self, [*bazel, *arguments], source, env, step)
+        context.compile(self, [*bazel, *arguments], source, env, step)
         # Its server would hold gigabytes through the next build. After a failure, the run's end stops it.
         process.run([*bazel, "shutdown"], env=env, cwd=source, step=step, timeout=120, check=False)
         wheel = only_wheel(source / _WHEELS, "tensorflow_cpu-*.whl")
-        relocation = replace(work.relocation(self.target.site_packages, {}), always=())
-        built = runpaths.relocate_wheel(wheel, out, relocation, env, step)
-        return {**work.source_facts(self.sources()[0]), **self._facts, "sha256": files.sha256_of(built)}
+        moves = relocation(context, self, self.target.site_packages, {})
+        built = runpaths.relocate_wheel(wheel, out, moves, env, step)
+        return {**context.source_facts(self._source), **self._facts, "sha256": files.sha256_of(built)}
 
-    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
+    def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
         assert entry is not None
         reason = "the released wheel's LLVM clashes with ROCm's"
-        built = work.package_component("tensorflow-cpu", reason).model_copy(
+        built = context.package_component("tensorflow-cpu", reason).model_copy(
             update={"commit": entry.facts["commit"]}
         )
         components = {"tensorflow": built}
@@ -118,4 +114,4 @@ class TensorFlowSource(TensorFlowWheel):
             if facts:
                 facts = {"route": "prebuilt", "reason": "used to build TensorFlow", **facts}
                 components[tool] = Component.model_validate(facts)
-        return components
+        return replace(super().provide(context, entry), components=components)

@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rocm_jax_install.base.console import Step
+from rocm_jax_install.building.stage import Description, Provided
 from rocm_jax_install.host.preflight import Needs
-from rocm_jax_install.manifests.record import Component
-from rocm_jax_install.manifests.schema import Source
+from rocm_jax_install.manifests.schema import (
+    Source,
+    WithPackages,
+)
 from rocm_jax_install.stages.extension import JaxExtension
 from rocm_jax_install.state.store import Entry, Facts, Inputs
 
@@ -16,37 +19,36 @@ if TYPE_CHECKING:
     from rocm_jax_install.building.build_context import BuildContext
 
 
-class Turbo(JaxExtension):
-    name = "turbo"
-    summary = "Primus-Turbo's kernels for JAX"
-    part = "turbo"
+class TurboSettings(WithPackages):
+    source: Source
 
-    def sources(self) -> list[Source]:
-        return [self.release.turbo.source] if self.release.turbo else []
+
+class Turbo(JaxExtension[TurboSettings]):
+    name = table = "turbo"
+    schema = TurboSettings
+    summary = "Primus-Turbo's kernels for JAX"
 
     def inputs(self) -> Inputs:
-        return {"commit": self.target.commit(self.sources()[0]), **self.built_against(), "recipe": "1"}
+        return {"commit": self.target.commit(self.spec.source), **self.built_against(), "recipe": "1"}
 
-    def host_needs(self, *, building: bool) -> Needs:
-        if not building:
-            return Needs()
-        return Needs(("git", "g++"), ("Python.h", "C++ headers"), disk_gb=1, scratch_gb=10, memory_gb=16)
+    def describe(self) -> Description:
+        needs = Needs(("git", "g++"), ("Python.h", "C++ headers"), disk_gb=1, scratch_gb=10, memory_gb=16)
+        return Description(sources=[self.spec.source], build_host=needs)
 
-    def fetch(self, work: BuildContext, step: Step) -> None:
-        work.fetch_source(self, self.sources()[0], step, submodules=True)
-        work.make_build_venv(self, step, with_jax=True)
+    def fetch(self, context: BuildContext, step: Step) -> None:
+        context.fetch_source(self, self.spec.source, step, submodules=True)
+        self.make_build_venv(context, step)
 
-    def build(self, work: BuildContext, step: Step, out: Path) -> Facts:
+    def build(self, context: BuildContext, step: Step, out: Path) -> Facts:
+        # AMD's image has both targets, but its setup.py selects the kernels of those that it is given.
         variables = {"PRIMUS_TURBO_FRAMEWORK": "JAX", "GPU_ARCHS": ";".join(self.target.arch)}
         # Its version comes from git's tags, which a checkout of one commit lacks.
-        variables["SETUPTOOLS_SCM_PRETEND_VERSION"] = f"0+g{self.target.commit(self.sources()[0])[:9]}"
-        sha256 = self.build_wheel(work, step, work.folder(self) / "source", variables, out)
-        return {**work.source_facts(self.sources()[0]), "sha256": sha256}
+        variables["SETUPTOOLS_SCM_PRETEND_VERSION"] = f"0+g{self.target.commit(self.spec.source)[:9]}"
+        sha256 = self.run_setup(context, step, context.folder(self) / "source", variables, out)
+        return {**context.source_facts(self.spec.source), "sha256": sha256}
 
-    def imports(self) -> list[str]:
-        return ["primus_turbo.jax.lax"]
-
-    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
+    def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
         assert entry is not None
-        built = work.package_component("primus-turbo", "AMD publishes no wheel of it")
-        return {"turbo": built.model_copy(update={"commit": entry.facts["commit"]})}
+        built = context.package_component("primus-turbo", "AMD publishes no wheel of it")
+        component = built.model_copy(update={"commit": entry.facts["commit"]})
+        return Provided({"turbo": component}, imports=["primus_turbo.jax.lax"])

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING
 
 from rocm_jax_install.base import files
 from rocm_jax_install.base.text import MIB, read_text
-from rocm_jax_install.building.stage import Stage
+from rocm_jax_install.building.stage import Description, Provided, Stage
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.record import Activation, Component, Installed
+from rocm_jax_install.manifests.schema import (
+    Settings,
+)
 from rocm_jax_install.python import site
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.state.store import Entry
@@ -17,25 +20,21 @@ if TYPE_CHECKING:
     from rocm_jax_install.building.build_context import BuildContext
 
 
-class Venv(Stage):
+class Venv(Stage[Settings]):
     name = "venv"
     summary = "Python, pip and the manifest's own [packages]"
     needs = ()
-    part = "packages"
 
-    def settings(self) -> dict[str, str]:
+    def describe(self) -> Description:
         python, lock = self.target.python, self.target.manifest.lock_path
         rules = [self.release.python.model_dump(exclude={"lock"}), lock and read_text(lock, 16 * MIB)]
-        return {
+        settings = {
             "Python": f"{python.minor} at {python.path or '(to be downloaded)'}",
             "prefix": str(self.target.prefix.path),
             "resolution rules": files.key_of(rules),
             **({"linked packages": "on"} if self.target.choices.link_packages else {}),
-            **super().settings(),
         }
-
-    def host_needs(self, *, building: bool) -> Needs:
-        return Needs(memory_gb=2)
+        return Description(settings, host=Needs(memory_gb=2))
 
     def check(self, generation: Generation, record: Installed) -> str | None:
         if not generation.python.exists():
@@ -45,9 +44,10 @@ class Venv(Stage):
         changes = list(site.drift(generation.site_packages, record))
         return "; ".join(changes[:3]) + ("; and more" if changes[3:] else "") or None
 
-    def activation(self, generation: Generation, entry: Entry | None) -> Activation:
-        libraries = list(self.target.python.library_folders)
-        return Activation(
+    def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
+        generation, python = context.generation, self.target.python
+        libraries = list(python.library_folders)
+        activation = Activation(
             fixed={
                 "PRIMUS_JAX_BASE": str(self.target.prefix.path),
                 "VENV_DIR": str(generation.venv),
@@ -60,17 +60,11 @@ class Venv(Stage):
             },
             unset=["PYTHONHOME"],
         )
-
-    def components(self, work: BuildContext, entry: Entry | None) -> dict[str, Component]:
-        python = self.target.python
         assert python.path is not None
         origin = (
             "downloaded by uv"
             if python.path.is_relative_to(self.target.prefix.pythons)
             else "found on the host"
         )
-        return {
-            "python": Component(
-                version=python.version, url=python.path.as_uri(), route="prebuilt", reason=origin
-            )
-        }
+        found = Component(version=python.version, url=python.path.as_uri(), route="prebuilt", reason=origin)
+        return Provided({"python": found}, activation)

@@ -1,16 +1,10 @@
-"""Proof that the environment computes. The runner calls verification.py on every candidate."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""Proof that the environment computes. The runner calls install/verification.py on every new generation."""
 
 from rocm_jax_install.building.stage import Stage
-
-if TYPE_CHECKING:
-    pass
+from rocm_jax_install.manifests.schema import Settings
 
 
-class Verify(Stage):
+class Verify(Stage[Settings]):
     name = "verify"
     summary = "Run kernels and compare them with a reference"
     needs = ("manifest",)

@@ -129,7 +129,6 @@ def test_the_launcher_sets_up_again_only_when_the_lock_changes(checkout, tmp_pat
 
 
 def test_the_locks_meet_the_declared_dependencies_and_name_no_url():
-    from rocm_jax_install.manifests.loader import canonical
     from rocm_jax_install.python.requirements import hashes_by_release
 
     declared = tomli.loads((cli.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
@@ -138,7 +137,7 @@ def test_the_locks_meet_the_declared_dependencies_and_name_no_url():
         locked = hashes_by_release(text)
         assert "://" not in text
         for requirement in map(Requirement, declared):
-            assert locked[canonical(requirement.name)][0] in requirement.specifier
+            assert locked[canonicalize_name(requirement.name)][0] in requirement.specifier
 
 
 def test_every_library_that_is_imported_is_declared():

@@ -43,9 +43,13 @@ class Exit:
 
 
 def run_python(*arguments: str, variables: dict[str, str], timeout: float | None = None) -> Exit:
-    """Run this environment's Python. The output of a failure goes on to the probe's own log."""
+    return run([sys.executable, *arguments], variables, timeout)
+
+
+def run(command: list[str], variables: dict[str, str], timeout: float | None = None) -> Exit:
+    """The output of a failure goes on to the probe's own log."""
     done = subprocess.run(
-        [sys.executable, *arguments],
+        command,
         env=os.environ | variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

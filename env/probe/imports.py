@@ -2,10 +2,11 @@
 
 import os
 import re
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from .child import Exit, run_python
+from .child import Exit, run, run_python
 from .report import GPU_TAKEN, CheckResult, Report
 from .spec import Spec
 
@@ -64,6 +65,13 @@ def check_tensorflow_after_jax(spec: Spec) -> CheckResult:
         "failed" if spec.tensorflow_from_source else "warning",
         f"a data worker that imports tensorflow after jax dies: {worker.cause}",
     )
+
+
+def check_command(command: list[str]) -> CheckResult:
+    done = run(command, {})
+    if done.code == 0:
+        return CheckResult("passed", f"`{shlex.join(command)}` succeeds")
+    return CheckResult("failed", f"`{shlex.join(command)}` exited with status {done.code}: {done.cause}")
 
 
 def check_xla_flags() -> CheckResult:

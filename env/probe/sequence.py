@@ -4,9 +4,10 @@ import importlib
 import importlib.util
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
-from .imports import check_imports, check_xla_flags
+from .imports import check_command, check_imports, check_xla_flags
 from .libraries import check_libraries
 from .report import CheckResult, GpusUnavailable, Report
 from .spec import Spec, read_spec
@@ -41,6 +42,8 @@ def probe(spec: Spec, results: Path) -> None:
 
 def run_checks(spec: Spec, report: Report) -> None:
     imported = check_imports(spec, report)
+    for stage, command in spec.commands.items():
+        report.check(f"check {stage}", partial(check_command, command))
     jax_starts = "jax" in imported or "jax" not in spec.imports
     if jax_starts and os.environ.get("XLA_FLAGS") and importlib.util.find_spec("jax"):
         jax_starts = report.check("xla flags", check_xla_flags).status == "passed"

@@ -24,6 +24,8 @@ class Spec:
     arch: tuple[str, ...]
     imports: tuple[str, ...]
     imports_at_once: int
+    # The checks of a site's own stages.
+    commands: dict[str, list[str]]
     tensorflow_from_source: bool
     rocm_roots: tuple[Path, ...]
     rccl: Path | None
@@ -52,6 +54,7 @@ def read_spec(path: Path) -> Spec:
         arch=tuple(keys.get("arch", ())),
         imports=tuple(keys.get("imports", ())),
         imports_at_once=keys.get("imports_at_once", 1),
+        commands=keys.get("commands", {}) if keys.get("kernels", True) else {},
         tensorflow_from_source=keys.get("tensorflow_from_source", False),
         rocm_roots=tuple(Path(root).resolve() for root in keys.get("rocm_roots", ())),
         rccl=Path(keys["rccl"]) if keys.get("rccl") else None,

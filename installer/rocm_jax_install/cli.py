@@ -3,7 +3,6 @@
 import gc
 import importlib
 import io
-import os
 import signal
 import sys
 from typing import NoReturn
@@ -13,23 +12,17 @@ import click
 from rocm_jax_install import __version__, commands
 from rocm_jax_install.base import console, process
 from rocm_jax_install.base.errors import BadInput, Interrupted, Problem, did_you_mean, from_os_error
-from rocm_jax_install.manifests.stage_names import STAGE_WORDS
+from rocm_jax_install.manifests.stage_names import STAGE_WORDS, command_names
 
 PROGRAM = "rocm-jax-install"
 
 
-def _command_names() -> list[str]:
-    """Each public module under commands/ is a command, loaded only when it is called."""
-    files = os.listdir(commands.__path__[0])
-    return sorted(name[:-3] for name in files if name.endswith(".py") and not name.startswith("_"))
-
-
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return _command_names()
+        return command_names()
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _command_names():
+        if cmd_name not in command_names():
             return None
         command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
         return command
@@ -55,7 +48,12 @@ class _Commands(click.Group):
             return word, self.get_command(ctx, "all"), args[1:]
         if ctx.resilient_parsing:
             return None, None, args[1:]
-        known = sorted({*_command_names(), *STAGE_WORDS})
+        from rocm_jax_install.commands._install import site_stages
+        from rocm_jax_install.commands.all import command as install
+
+        if word in (own := site_stages(args[1:], install)):
+            return word, install, args[1:]
+        known = sorted({*command_names(), *STAGE_WORDS, *own})
         raise BadInput(f"Unknown stage or command `{word}`", hint=did_you_mean(word, known))
 
     def shell_complete(
@@ -63,7 +61,7 @@ class _Commands(click.Group):
     ) -> "list[click.shell_completion.CompletionItem]":
         from click.shell_completion import CompletionItem
 
-        words = sorted({*_command_names(), *STAGE_WORDS})
+        words = sorted({*command_names(), *STAGE_WORDS})
         return [CompletionItem(word) for word in words if word.startswith(incomplete)]
 
 

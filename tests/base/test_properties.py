@@ -5,11 +5,11 @@ import subprocess
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.utils import canonicalize_name
 
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.fetching import git, mirrors
 from rocm_jax_install.host import gpus
-from rocm_jax_install.manifests.loader import canonical
 from rocm_jax_install.python.requirements import as_floors
 
 SUPPORTED = ["gfx942", "gfx950"]
@@ -86,7 +86,7 @@ def test_every_floor_is_found_and_no_bound_is_left(floors, form, newline, bom):
         bom + newline.join([*lines, "on-windows0>=1; sys_platform == 'win32'"]), "file", "3.12"
     )
     assert wanted.floors == floors
-    assert [canonical(line.removesuffix("[x]")) for line in wanted.requirements] == list(floors)
+    assert [canonicalize_name(line.removesuffix("[x]")) for line in wanted.requirements] == list(floors)
 
 
 PATH = st.text("ab/", max_size=5)

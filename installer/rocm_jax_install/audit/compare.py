@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from packaging.utils import canonicalize_version
+from packaging.utils import canonicalize_name, canonicalize_version
 
 from rocm_jax_install.audit.inventory import Item, recorded_items
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.base.text import MIB, read_text
-from rocm_jax_install.manifests.loader import canonical
 from rocm_jax_install.manifests.record import Installed, read_stored
 from rocm_jax_install.state.prefix import Generation, Prefix
 
@@ -71,7 +70,9 @@ def read_listing(path: Path) -> list[Item]:
     versions = _from_pip_json(text, path) if re.match(r"\s*\[\s*[{\]]", text) else _from_pip_text(text, path)
     if not versions:
         raise BadInput(f"{path} lists no packages", hint="Save the output of `pip list` or `pip freeze`.")
-    return [Item("package", canonical(name), None, version, "user") for name, version in versions.items()]
+    return [
+        Item("package", canonicalize_name(name), None, version, "user") for name, version in versions.items()
+    ]
 
 
 def _from_pip_json(text: str, path: Path) -> dict[str, str]:

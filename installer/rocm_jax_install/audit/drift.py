@@ -111,6 +111,7 @@ class Audit:
             yield Drift("package", owner, message, _some(lines), self._command("venv"))
 
     def _own_files(self) -> Iterator[Drift]:
+        changed: dict[str, list[str]] = {}
         for name, digest in self.record.files.items():
             path = self.generation.path / name
             if not path.is_file():
@@ -119,10 +120,16 @@ class Audit:
                 what = f"has the sha256 {found[:12]}, not {digest[:12]}"
             else:
                 continue
-            if "librccl" in name:
+            if (stage := name.partition("/")[0]) != "rocm" and stage in self.record.stages:
+                changed.setdefault(stage, []).append(f"{name} {what}")
+            elif "librccl" in name:
                 yield Drift("component", "rccl", "RCCL was replaced", [f"{name} {what}"], self._command())
             else:
                 yield Drift("file", name, f"{name} was changed", [f"it {what}"], self._command())
+        for stage, lines in changed.items():
+            yield Drift(
+                "component", stage, f"Files of {stage} were changed", _some(lines), self._command(stage)
+            )
         link = self.prefix.path / "env.sh"
         is_active = self.prefix.current.resolve() == self.generation.path.resolve()
         if is_active and link.resolve() != self.generation.env_script.resolve():

@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from packaging.utils import canonicalize_name
+
 from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.manifests import loader
 from rocm_jax_install.manifests.record import Installed
-from rocm_jax_install.manifests.schema import ANY_VERSION, Release
+from rocm_jax_install.manifests.release import Release
+from rocm_jax_install.manifests.schema import ANY_VERSION, Source
 from rocm_jax_install.python import site
 from rocm_jax_install.state.prefix import Generation
 
@@ -34,16 +37,18 @@ class Item:
 
 
 def _component_pin(release: Release, name: str, from_source: bool) -> str | None:
-    part = getattr(release, name, None)
+    part = release.site.get(name) or release.tables().get(name)
     source, version = getattr(part, "source", None), getattr(part, "version", None)
     if name == "python":
         return release.host.python
-    return source.ref if source and (from_source or not version) else version
+    return source.ref if isinstance(source, Source) and (from_source or not version) else version
 
 
 def recorded_items(record: Installed, release: Release | None = None) -> Iterator[Item]:
     listed = release.pins(record.arch) if release else ()
-    pins = {loader.canonical(name): pin.version for _, name, pin in listed if pin.version != ANY_VERSION}
+    pins: dict[str, str] = {
+        canonicalize_name(name): pin.version for _, name, pin in listed if pin.version != ANY_VERSION
+    }
     by_digest = {package.sha256: package.name for package in record.packages if package.sha256}
     for name, part in record.components.items():
         built = part.route == "source"

@@ -7,7 +7,6 @@ import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from rocm_jax_install.base import files, process
 from rocm_jax_install.base.console import Step
@@ -25,29 +24,6 @@ class Relocation:
     forbidden: Sequence[Path]
     # Places that every library must search, because no variable will name them.
     always: Sequence[str] = ()
-
-
-def _is_elf(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"\x7fELF"
-
-
-def _dynamic(path: Path) -> tuple[list[str], list[str], bool]:
-    """(search path, needed libraries, whether it is the old kind, RPATH) of an ELF file."""
-    from elftools.common.exceptions import ELFError
-    from elftools.elf.elffile import ELFFile
-
-    with path.open("rb") as file:
-        try:
-            segments: Any = ELFFile(file).iter_segments("PT_DYNAMIC")
-            tags = [tag for segment in segments for tag in segment.iter_tags()]
-        except ELFError:
-            return [], [], False
-    runpath, rpath = (
-        [getattr(tag, kind) for tag in tags if hasattr(tag, kind)] for kind in ("runpath", "rpath")
-    )
-    needed = [tag.needed for tag in tags if hasattr(tag, "needed")]
-    return list(filter(None, ":".join(runpath or rpath).split(":"))), needed, not runpath
 
 
 def _origin(place: str, folder: str) -> str:
@@ -94,11 +70,18 @@ def _patchelf() -> str:
 
 def relocate_tree(tree: Path, relocation: Relocation, env: Mapping[str, str], step: Step) -> bool:
     """Rewrite the RUNPATHs under `tree`, and check the result. Returns whether anything changed."""
+    from rocm_jax_install.host.elf import read_library
+
     paths = [Path(parent, name) for parent, _, names in os.walk(tree) for name in names]
     homes = {path.name: f"{relocation.home}/{path.parent.relative_to(tree)}" for path in paths}
     changed = False
-    for path in (path for path in paths if not path.is_symlink() and _is_elf(path)):
-        entries, needed, old_kind = _dynamic(path)
+    for library in filter(None, (read_library(path) for path in paths if not path.is_symlink())):
+        path, entries, needed, old_kind = (
+            library.path,
+            list(library.written_path),
+            library.needed,
+            not library.runpath,
+        )
         folder = f"{relocation.home}/{path.parent.relative_to(tree)}"
         siblings = [homes[name] for name in needed if name in homes]
         always = [_origin(place, folder) for place in relocation.always if needed]
@@ -111,7 +94,10 @@ def relocate_tree(tree: Path, relocation: Relocation, env: Mapping[str, str], st
         with files.staged(path) as patched:
             process.run([_patchelf(), *change, "--output", patched, path], env=env, step=step)
             patched.chmod(path.stat().st_mode)
-        if left := [entry for entry in _dynamic(path)[0] if _is_forbidden(entry, relocation)]:
+        after = read_library(path)
+        if left := [
+            entry for entry in (after.written_path if after else ()) if _is_forbidden(entry, relocation)
+        ]:
             raise Failure(f"{path.name} still looks for libraries in {left[0]}, which will not last")
         changed = True
     return changed

@@ -1,36 +1,100 @@
 """What a stage is. Stages describe and build; only the assembler decides what a generation holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
+
+from packaging.utils import canonicalize_name
 
 from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.redact import public_url
+from rocm_jax_install.building.checkout import Checkout
 from rocm_jax_install.building.target import Target
 from rocm_jax_install.host.preflight import Needs
-from rocm_jax_install.manifests.loader import canonical
-from rocm_jax_install.manifests.record import Activation, Component, Installed
-from rocm_jax_install.manifests.schema import Download, PinTable, Source
-from rocm_jax_install.manifests.stage_names import StageName
+from rocm_jax_install.manifests.record import (
+    Activation,
+    CheckCommand,
+    Component,
+    Installed,
+    Route,
+    StageState,
+)
+from rocm_jax_install.manifests.release import Release
+from rocm_jax_install.manifests.schema import PinTable, Settings, SiteSettings, Source
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.state.store import Entry, Facts, Inputs, with_older_glibcs
 
 if TYPE_CHECKING:
+    # Planning loads every stage, and must not wait for the network libraries.
     from rocm_jax_install.building.build_context import BuildContext
+    from rocm_jax_install.fetching.download import Downloader
     from rocm_jax_install.python.requirements import Wanted
 
+S = TypeVar("S", bound=Settings)
 
-class Stage:
-    """The methods stand in the order in which a run calls them. Those before `prepare` use no network."""
 
-    name: ClassVar[StageName]
-    summary: ClassVar[str]
+@dataclass(frozen=True)
+class Description:
+    """What the planner knows of a stage, beside its inputs."""
+
+    # Whatever else shapes its part of a generation. A change makes a new generation, but no new build.
+    settings: Mapping[str, str] = field(default_factory=dict)
+    # Repositories whose refs are frozen before it runs.
+    sources: Sequence[Source] = ()
+    # A repository that the user gets as a checkout, at the stage's `folder`.
+    checkout: Checkout | None = None
+    # What it needs of the host: to be installed, and to be built.
+    host: Needs = field(default_factory=Needs)
+    build_host: Needs | None = None
+    # The oldest glibc that loads its prebuilt parts.
+    glibc: str = "0"
+    # Pins of its table that it does without.
+    unused_pins: Sequence[str] = ()
+    # The inputs of other builds that would serve as well.
+    other_inputs: Sequence[Inputs] = ()
+    # A store entry is damaged if it lacks one of these files, or if that one has not its `sha256` fact.
+    essential_files: Sequence[str] = ()
+    digested_file: str | None = None
+
+
+@dataclass(frozen=True)
+class Provided:
+    """What a stage has given a generation."""
+
+    # For the record and `audit`. The first one stands for the stage in the summary.
+    components: Mapping[str, Component] = field(default_factory=dict)
+    # What it adds to env.sh.
+    activation: Activation = field(default_factory=Activation)
+    # Verification imports these modules, and runs this command.
+    imports: Sequence[str] = ()
+    check: CheckCommand | None = None
+    # Files outside any Python package, whose digests `audit` compares.
+    files: Sequence[Path] = ()
+    # What its {placeholder} stands for, if not its `folder`.
+    path: Path | None = None
+
+
+class Stage(Generic[S]):
+    """Most stages define `inputs`, `build` and `provide`, or only the last. See docs/site-stages.md.
+
+    The methods stand in the order in which a run calls them. Those before `requirements` use no network.
+    """
+
+    name: ClassVar[str]
+    summary: ClassVar[str] = "A stage of this site"
     # The stages before it, as far as the release has them.
-    needs: ClassVar[tuple[StageName, ...]] = ("venv",)
+    needs: ClassVar[tuple[str, ...]] = ("venv",)
     # Those of its needs that it brings along only in a release whose `all` has them.
-    optional_needs: ClassVar[tuple[StageName, ...]] = ()
-    # The manifest table whose pins it installs.
-    part: ClassVar[str] = ""
+    optional_needs: ClassVar[tuple[str, ...]] = ()
+    # The manifest's table of its settings, and that table's schema.
+    table: ClassVar[str] = ""
+    schema: ClassVar[type[Settings]] = SiteSettings
+    # Its folder in a generation, if it has one. {NAME} in a manifest then stands for that path.
+    folder: ClassVar[str | None] = None
+    # Whether its store entry, with bin/ and lib/, becomes that folder. Wheels in an entry are installed.
+    installs_tree: ClassVar[bool] = False
     # Whether `build` takes the whole machine, and its result is worth sharing.
     compiles: ClassVar[bool] = False
     # Whether its build tool copes with the files that a killed compiler leaves.
@@ -39,80 +103,98 @@ class Stage:
     def __init__(self, target: Target) -> None:
         self.target, self.release = target, target.release
 
-    def pins(self) -> dict[str, PinTable]:
-        own = (each for each in self.release.pins(self.target.arch) if each[0].partition(".")[0] == self.part)
-        return {canonical(name): pin for _, name, pin in own}
-
-    def sources(self) -> list[Source]:
-        """The repositories that it needs, whose refs are frozen before planning."""
-        return []
-
-    def downloads(self) -> list[Download]:
-        return []
-
     def inputs(self) -> Inputs | None:
         """What its build depends on: the store key. Never a job count, a mirror or our own version."""
         return None
 
-    def fitting_inputs(self) -> Iterator[Inputs]:
-        """The inputs of every build that would serve, the best first."""
-        if (inputs := self.inputs()) is not None:
-            yield from with_older_glibcs(inputs)
-
-    def settings(self) -> dict[str, str]:
-        """What else shapes its part of a generation."""
-        indexes = self.release.indexes
-        return {
-            name: pin.version
-            + (f" from {public_url(indexes[pin.index].url)}" if pin.index else "")
-            + ("" if pin.dependencies else " alone")
-            for name, pin in self.pins().items()
-        }
-
-    def host_needs(self, *, building: bool) -> Needs:
-        return Needs()
+    def describe(self) -> Description:
+        return Description()
 
     def check(self, generation: Generation, record: Installed) -> str | None:
         """Cheaply: what is wrong with its part of an installed generation, if anything."""
         return None
 
-    def is_intact(self, entry: Entry) -> bool:
-        """Whether a store entry may go into a new generation. An edit through a hard link damages it."""
-        return True
-
-    def prepare(self, work: "BuildContext") -> "Wanted | None":
-        """Get the little that the resolution needs from it, and say what it wants beyond its pins."""
+    def requirements(self, context: "BuildContext") -> "Wanted | None":
+        """The Python packages that it wants beyond its pins."""
         return None
 
-    def fetch(self, work: "BuildContext", step: Step) -> None:
+    def fetch(self, context: "BuildContext", step: Step) -> None:
         """Get what `build` needs. No compile starts before every stage has done so."""
 
-    def build(self, work: "BuildContext", step: Step, out: Path) -> Facts:
-        """Write the store entry to `out`, and touch nothing else but scratch."""
+    def build(self, context: "BuildContext", step: Step, out: Path) -> Facts:
+        """Write the store entry to `out`, and touch nothing else but scratch. Returns facts about it."""
         raise NotImplementedError
 
-    def place(self, work: "BuildContext", entry: Entry | None) -> None:
-        """Put its part into the candidate, for the builds that need it. The locked packages are there."""
+    def place(self, context: "BuildContext", entry: Entry | None) -> None:
+        """Put its part into the new generation early, for the builds that need it."""
 
-    def finish(self, work: "BuildContext", entry: Entry | None) -> None:
-        """Change the candidate once every package is in it."""
+    def provide(self, context: "BuildContext", entry: Entry | None) -> Provided:
+        """Finish its part, once every package is installed, and say what that is."""
+        return Provided()
 
-    def places(self, generation: Generation) -> dict[str, str]:
-        """Values for the manifest's {placeholders}."""
-        return {}
+    # The rest is worked out from the above, and is not for overriding.
 
-    def activation(self, generation: Generation, entry: Entry | None) -> Activation:
-        """What it adds to env.sh, beside the manifest's variables."""
-        return Activation()
+    @classmethod
+    def spec_in(cls, release: Release) -> S | None:
+        return cast("S | None", release.tables().get(cls.table))
 
-    def imports(self) -> list[str]:
-        """The modules that must import."""
-        return []
+    @property
+    def spec(self) -> S:
+        """Its table in the manifest."""
+        return cast(S, self.release.tables()[self.table])
 
-    def components(self, work: "BuildContext", entry: Entry | None) -> dict[str, Component]:
-        return {}
+    @cached_property
+    def description(self) -> Description:
+        return self.describe()
 
-    def export(self, work: "BuildContext", step: Step, entry: Entry | None) -> None:
-        """Make the cache hold whatever an offline install of it needs, for a bundle."""
-        if entry:
-            work.publish(self, entry)
+    def pins(self) -> dict[str, PinTable]:
+        start = f"{self.table or self.name}." if self.name != "venv" else "packages."
+        own = {
+            canonicalize_name(name): pin
+            for key, name, pin in self.release.pins(self.target.arch)
+            if key.startswith(start)
+        }
+        return {name: pin for name, pin in own.items() if name not in self.description.unused_pins}
+
+    def settings(self) -> dict[str, str]:
+        """All but its inputs that the record keeps, to tell whether it is up to date."""
+        indexes = self.release.indexes
+        pins = {
+            name: pin.version
+            + (f" from {public_url(indexes[pin.index].url)}" if pin.index else "")
+            + ("" if pin.dependencies else " alone")
+            for name, pin in self.pins().items()
+        }
+        return {**self.description.settings, **pins}
+
+    def fitting_inputs(self) -> Iterator[Inputs]:
+        """The inputs of every build that would serve, the best first."""
+        if (inputs := self.inputs()) is not None:
+            yield from with_older_glibcs(inputs)
+            yield from self.description.other_inputs
+
+    def needed_stages(self) -> list["Stage[Any]"]:
+        """The stages that it needs, directly or not, in the order of the install."""
+        offered, names = self.release.stage_classes(), set(self.needs)
+        for name in reversed(offered):
+            names.update(offered[name].needs if name in names else ())
+        return [stage(self.target) for name, stage in offered.items() if name in names]
+
+
+class RoutedStage(Stage[S]):
+    """A stage that can be made in several ways, and keeps to the one that has worked."""
+
+    def recorded_route(self, state: StageState) -> Route | None:
+        return state.route
+
+    def choose_route(self, earlier: StageState | None, *, reconsider: bool) -> Route:
+        """Without the network. A route that is not `confirmed` goes to `confirm_route` before any work."""
+        raise NotImplementedError
+
+    def confirm_route(self, downloader: "Downloader") -> Route:
+        raise NotImplementedError
+
+
+def stages_of(target: Target) -> list[Stage[Any]]:
+    offered = target.release.stage_classes()
+    return [offered[name](target) for name in target.stages]

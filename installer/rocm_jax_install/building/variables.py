@@ -5,34 +5,33 @@ from collections.abc import Iterable, Mapping
 
 from rocm_jax_install.building.target import Target
 from rocm_jax_install.manifests.record import Activation
+from rocm_jax_install.manifests.stage_names import built_in_stages
 
-_PLACEHOLDER = re.compile(r"\{(rocm|maxtext|ucx|openmpi|prefix|arch|arch_commas)\}")
+
+def fill(target: Target, paths: Mapping[str, str], values: Iterable[str]) -> list[str]:
+    """Fill in the {placeholders}. A value that needs an absent stage is left out; other braces stay."""
+    known = {"prefix": str(target.prefix.path), "arch": ";".join(target.arch), **paths}
+    known["arch_commas"] = ",".join(target.arch)
+    stages = built_in_stages() | target.release.stage_classes()
+    names = {*known, *(name for name, stage in stages.items() if stage.folder)}
+    placeholder = re.compile(rf"\{{({'|'.join(map(re.escape, names))})\}}")
+    possible = (value for value in values if known.keys() >= set(placeholder.findall(value)))
+    return [placeholder.sub(lambda match: known[match[1]], value) for value in possible]
+
+
+def fill_table(target: Target, paths: Mapping[str, str], table: Mapping[str, str]) -> dict[str, str]:
+    return {name: filled for name, value in table.items() for filled in fill(target, paths, [value])}
 
 
 def from_manifest(target: Target, places: Mapping[str, str], *, building: bool = False) -> Activation:
-    """A value that needs a part which is not installed is left out. Other braces are plain text."""
     environment = target.release.environment
-    known = {
-        "prefix": str(target.prefix.path),
-        "arch": ";".join(target.arch),
-        "arch_commas": ",".join(target.arch),
-    }
-    known |= places
-
-    def fill(values: Iterable[str]) -> list[str]:
-        possible = (value for value in values if known.keys() >= set(_PLACEHOLDER.findall(value)))
-        return [_PLACEHOLDER.sub(lambda match: known[match[1]], value) for value in possible]
-
-    def fill_table(table: Mapping[str, str]) -> dict[str, str]:
-        return {name: filled for name, value in table.items() for filled in fill([value])}
-
-    paths = {name: fill(entries) for name, entries in environment.paths.items()}
-    build_paths = {name: fill(entries) for name, entries in environment.build_paths.items()}
+    paths = {name: fill(target, places, entries) for name, entries in environment.paths.items()}
+    build_paths = {name: fill(target, places, entries) for name, entries in environment.build_paths.items()}
     if building:
         paths |= {name: [*entries, *paths.get(name, [])] for name, entries in build_paths.items()}
     return Activation(
-        fixed=fill_table(environment.fixed),
-        defaults=fill_table(environment.defaults),
+        fixed=fill_table(target, places, environment.fixed),
+        defaults=fill_table(target, places, environment.defaults),
         paths=paths,
         unset=environment.unset,
         drops_foreign_rocm=target.release.platform == "rocm",

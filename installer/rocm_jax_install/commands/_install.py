@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,11 +15,14 @@ from rocm_jax_install.commands import _install_output, _options
 from rocm_jax_install.commands._options import Command
 from rocm_jax_install.env.child_env import user_variables
 from rocm_jax_install.fetching import mirrors
-from rocm_jax_install.install import runner
-from rocm_jax_install.install.request import Request
+from rocm_jax_install.install import preparation
+from rocm_jax_install.install.request import Request, load_manifest
 from rocm_jax_install.manifests.loader import shipped_names
 from rocm_jax_install.manifests.stage_names import STAGE_WORDS
 from rocm_jax_install.state.prefix import Prefix
+
+if TYPE_CHECKING:
+    from rocm_jax_install.install.bundle import Bundle
 
 
 def _completing(words: list[str]) -> Any:
@@ -119,6 +122,28 @@ def make_request(first_word: str, options: Mapping[str, Any]) -> Request:
     return replace(request, prefix=_options.find_prefix(options["prefix"], changes_it=not reads_only))
 
 
+def site_stages(arguments: list[str], command: click.Command) -> list[str]:
+    """The site's own stages in the release that these arguments, or their prefix, name."""
+    given = command.make_context("all", list(arguments), resilient_parsing=True).params
+    prefix = _options.optional_prefix(given["prefix"]) or Prefix(_options.absolute("/nonexistent"))
+    request = Request(prefix, release=given["release"])
+    return list(load_manifest(request, preparation.active_record(prefix))[0].release.site)
+
+
+def _run(request: Request, user: Mapping[str, str], bundle: "Bundle | None") -> preparation.InstallResult:
+    """The runner and its network libraries load only when there is work to do."""
+    if request.words == ("verify",) and not bundle:
+        from rocm_jax_install.install.transaction import verify_only
+
+        return verify_only(request, user)
+    plan = preparation.make_plan(request, user, bundle)
+    if result := preparation.nothing_to_do(request, plan, user):
+        return result
+    from rocm_jax_install.install.runner import install
+
+    return install(request, user, bundle, plan)
+
+
 def carry_out(first_word: str, options: Mapping[str, Any]) -> None:
     started, user = time.monotonic(), user_variables()
     request = make_request(first_word, options)
@@ -132,15 +157,12 @@ def carry_out(first_word: str, options: Mapping[str, Any]) -> None:
             return _install_output.list_stages(request, user, options["as_json"])
         if options["dry_run"]:
             return _install_output.dry_run(
-                request, runner.make_plan(request, user, bundle), user, options["as_json"]
+                request, preparation.make_plan(request, user, bundle), user, options["as_json"]
             )
         try:
-            only_verify = request.words == ("verify",) and not bundle
-            outcome = (
-                runner.verify_only(request, user) if only_verify else runner.install(request, user, bundle)
-            )
+            outcome = _run(request, user, bundle)
         except Failure as failure:
             again = f"Then run this again; finished work is kept: rocm-jax-install {shlex.join(sys.argv[1:])}"
-            failure.hint = f"{failure.hint or 'Mend the cause shown above.'}\n      {again}"
+            failure.hint = f"{failure.hint or 'Fix the cause shown above.'}\n      {again}"
             raise
     return _install_output.summarise(request, outcome, time.monotonic() - started, options["as_json"])

@@ -6,21 +6,20 @@ from dataclasses import replace
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.text import format_duration, format_table
-from rocm_jax_install.install import runner
+from rocm_jax_install.install import options, preparation
 from rocm_jax_install.install.plan import Plan
+from rocm_jax_install.install.preparation import InstallResult
 from rocm_jax_install.install.request import Request, load_manifest
-from rocm_jax_install.install.runner import InstallResult
 from rocm_jax_install.install.verification import is_due
 from rocm_jax_install.manifests.record import Installed, Verification
-from rocm_jax_install.stages import STAGES
 
 
 def list_stages(request: Request, user: Mapping[str, str], as_json: bool) -> None:
-    record = runner.active_record(request.prefix)
+    record = preparation.active_record(request.prefix)
     release = load_manifest(request, record)[0].release
     states: dict[str, str] = {}
     if record:
-        planned = runner.make_plan(replace(request, words=(), force=False), user)
+        planned = preparation.make_plan(replace(request, words=(), force=False), user)
         states = {
             each.stage.name: "installed" if each.verb == "keep" else f"out of date ({each.reason})"
             for each in planned.actions
@@ -30,12 +29,11 @@ def list_stages(request: Request, user: Mapping[str, str], as_json: bool) -> Non
     rows = [
         {
             "name": name,
-            "default": name in release.stages,
+            "default": name in release.default_stages,
             "state": states.get(name, "not installed"),
             "summary": stage.summary,
         }
-        for name, stage in STAGES.items()
-        if release.offers(name)
+        for name, stage in release.stage_classes().items()
     ]
     if as_json:
         return console.emit_json({"release": release.name, "stages": rows})
@@ -49,14 +47,14 @@ def list_stages(request: Request, user: Mapping[str, str], as_json: bool) -> Non
         for row in rows
     ]
     console.emit(format_table([["STAGE", f"IN {release.name}", "WHAT", "STATE"], *table]))
-    if release.te:
+    if release.offers("te"):
         console.say("te_source is another name for `te --force-source`.")
     return None
 
 
 def dry_run(request: Request, planned: Plan, user: Mapping[str, str], as_json: bool) -> None:
-    target, record = planned.target, runner.active_record(request.prefix)
-    notes = {"te": target.te_source_reason and f"from source: {target.te_source_reason}"}
+    target, record = planned.target, preparation.active_record(request.prefix)
+    notes = {name: route.reason and f"from source: {route.reason}" for name, route in target.routes.items()}
     rows = [
         [
             action.stage.name,
@@ -87,7 +85,7 @@ def dry_run(request: Request, planned: Plan, user: Mapping[str, str], as_json: b
         console.emit_json(
             {
                 **facts,
-                "jobs": runner.jobs_for(request, user),
+                "jobs": options.jobs_for(request, user),
                 "new_generation": planned.makes_generation,
                 "actions": actions,
             }
@@ -99,7 +97,7 @@ def dry_run(request: Request, planned: Plan, user: Mapping[str, str], as_json: b
         console.say(f"Dry run: {aim} in {target.prefix.path} {result}.")
     if planned.makes_generation:
         request.prefix.check_writable(by_trying=False)
-        runner.check_host(planned, user, builds=not request.offline)
+        preparation.check_host(planned, user, builds=not request.offline)
 
 
 def verdict(verification: Verification) -> str:
@@ -136,23 +134,12 @@ def summarise(request: Request, outcome: InstallResult, seconds: float, as_json:
     subject = f"{describe(record)}, generation {record.generation}"
     if outcome.switched:
         console.say(f"\nInstalled {subject}, in {format_duration(seconds)}.")
+        main = {
+            name: record.components[name] for state in record.stages.values() if (name := state.component)
+        }
         parts = [
-            f"{name} {each.version or (each.commit or 'yours')[:9]}"
-            for name, each in record.components.items()
-            if name
-            in (
-                "python",
-                "rocm",
-                "jax",
-                "te",
-                "tensorflow",
-                "maxtext",
-                "primus",
-                "rccl",
-                "turbo",
-                "ucx",
-                "openmpi",
-            )
+            f"{name} {each.version or (each.commit or each.sha256 or 'yours')[:9]}"
+            for name, each in main.items()
         ]
         console.say(f"  {', '.join(parts)}; {len(record.packages)} packages")
     else:

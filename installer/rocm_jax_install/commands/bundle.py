@@ -29,7 +29,7 @@ def command(
     \b
       rocm-jax-install all --bundle FILE --prefix DIR
     """
-    from rocm_jax_install.install import bundle, runner
+    from rocm_jax_install.install import bundle, transaction
     from rocm_jax_install.install.request import Request
     from rocm_jax_install.manifests import loader
 
@@ -43,7 +43,7 @@ def command(
         generation = place.require_active()
         rules = loader.load(str(generation.manifest_path)).release.mirrors
         libraries = generation.record().choices.python_libraries
-        with runner.toolbox(request, user_variables(), rules, libraries) as tools:
+        with transaction.services(request, user_variables(), rules, libraries) as tools:
             header = bundle.create(request, generation, tools, path)
     record, size = header.record, path.stat().st_size
     if as_json:

@@ -12,21 +12,26 @@ from rocm_jax_install.env.child_env import user_variables
 from rocm_jax_install.fetching import mirrors
 from rocm_jax_install.install import availability
 from rocm_jax_install.manifests import loader
-from rocm_jax_install.manifests.schema import Release
+from rocm_jax_install.manifests.release import Release
+from rocm_jax_install.stages.jax import Jax
+from rocm_jax_install.stages.maxtext import MaxText
+from rocm_jax_install.stages.rocm import Rocm
+from rocm_jax_install.stages.te import TransformerEngine
 
 
 def _facts(release: Release) -> dict[str, Any]:
-    maxtext, expires = release.maxtext, availability.expiry(release)
+    maxtext, rocm, jax = MaxText.spec_in(release), Rocm.spec_in(release), Jax.spec_in(release)
+    te, expires = TransformerEngine.spec_in(release), availability.expiry(release)
     return {
         "name": release.name,
         "default": release.name == loader.DEFAULT_RELEASE,
         "description": release.description,
-        "rocm": release.rocm.version if release.rocm else None,
-        "jax": release.jax.version,
-        "te": release.te.version if release.te else None,
+        "rocm": rocm and rocm.version,
+        "jax": jax and jax.version,
+        "te": te and te.version,
         "maxtext": maxtext and (maxtext.source.ref if maxtext.source else maxtext.version),
         "glibc": release.host.glibc,
-        "prebuilt_te_glibc": release.te.glibc if release.te else None,
+        "prebuilt_te_glibc": te and te.glibc,
         "nightly": availability.nightly_parts(release),
         "expires": expires.isoformat() if expires else None,
         "unconfirmed": release.unconfirmed,

@@ -2,13 +2,23 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from packaging.utils import canonicalize_name
+
+from rocm_jax_install.building import target as building
 from rocm_jax_install.cluster import transport
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.launchers.slurm import Slurm
 from rocm_jax_install.cluster.launchers.ssh import Ssh
+from rocm_jax_install.fetching.download import Downloader
+from rocm_jax_install.manifests.record import Installed, Route
+from rocm_jax_install.manifests.release import release_model
+from rocm_jax_install.manifests.stage_names import built_in_stages
+from rocm_jax_install.stages import te
 
 
 def in_allocation(user: Mapping[str, str]) -> bool:
@@ -35,3 +45,52 @@ def commands(nodes: Nodes, user: Mapping[str, str], python: Path | None) -> list
     launcher = launcher_for(nodes, user)
     salloc = launcher.preview()[0] if launcher.scheduler and not in_allocation(user) else []
     return [[*salloc, *link.command] for link in transport.links(launcher, python)]
+
+
+Release, STAGES, StageName = release_model(), built_in_stages(), str
+
+
+def canonical(package: str) -> str:
+    return canonicalize_name(package)
+
+
+@dataclass(frozen=True)
+class Target(building.Target):
+    """With TransformerEngine's route in two fields of its own."""
+
+    te_source_reason: str | None = None
+    te_undecided: bool = False
+
+    def __init__(
+        self,
+        prefix: Any,
+        manifest: Any,
+        python: Any,
+        arch: Any,
+        stages: Any,
+        choices: Any,
+        commits: Any,
+        te_source_reason: str | None = None,
+        te_undecided: bool = False,
+        versions: Any = None,
+        routes: Any = None,
+    ) -> None:
+        route = Route(code=te.HOST if te_source_reason else te.PREBUILT, reason=te_source_reason or "")
+        super().__init__(
+            prefix, manifest, python, arch, stages, choices, commits, versions, routes or {"te": route}
+        )
+        vars(self).update(te_source_reason=te_source_reason, te_undecided=te_undecided)
+
+
+def _with_route(target: building.Target, route: Route) -> Target:
+    old = {"te_source_reason": route.reason or None, "te_undecided": not route.confirmed}
+    return Target(**{**vars(target), **old, "routes": {"te": route}})
+
+
+def choose_route(target: building.Target, baseline: Installed | None, *, reconsider: bool) -> Target:
+    earlier = baseline.stages.get("te") if baseline else None
+    return _with_route(target, te.TransformerEngine(target).choose_route(earlier, reconsider=reconsider))
+
+
+def confirm_route(target: building.Target, downloader: Downloader) -> Target:
+    return _with_route(target, te.TransformerEngine(target).confirm_route(downloader))

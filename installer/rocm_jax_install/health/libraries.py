@@ -6,9 +6,10 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from rocm_jax_install.health.loader import Library, Process
+from rocm_jax_install.health.loader import Process
 from rocm_jax_install.health.machine import listed
 from rocm_jax_install.host import system
+from rocm_jax_install.host.elf import Library
 from rocm_jax_install.host.preflight import Finding
 
 # In the order of loading. TransformerEngine opens its core before its extension.

@@ -13,7 +13,7 @@ from rocm_jax_install.host.preflight import Finding, Needs
 from rocm_jax_install.install.request import Request, load_manifest
 from rocm_jax_install.manifests import loader
 from rocm_jax_install.manifests.record import Installed
-from rocm_jax_install.manifests.schema import Release
+from rocm_jax_install.manifests.release import Release
 from rocm_jax_install.state.prefix import Generation, Prefix
 
 _NO_PREFIX = Prefix(Path("/nonexistent"))
@@ -75,14 +75,14 @@ def find_subject(
 def _for_installing(
     request: Request, subject: Subject, user: Mapping[str, str], home: Path, scratch: Path
 ) -> tuple[Interpreter, list[Finding]]:
-    from rocm_jax_install.install import runner
+    from rocm_jax_install.install.preparation import make_plan
 
     targets = subject.release.host.targets
     if targets and not subject.for_other_nodes:
         # A missing or unsupported GPU is a finding of its own, and must not hide the rest.
         detected = [gpu.arch for gpu in gpus.from_kfd() if gpu.arch in targets]
         request = dataclasses.replace(request, arch=",".join(detected or targets[:1]))
-    planned = runner.make_plan(request, user)
+    planned = make_plan(request, user)
     python, needs = planned.target.python, planned.host_needs()
     env = child_env.clean(user)
     findings = preflight.check_install(subject.release.host, python, needs, env, home, scratch)

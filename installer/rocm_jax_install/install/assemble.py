@@ -1,33 +1,28 @@
 """Carries out a plan: resolves, fetches and builds what is missing, and writes one candidate generation."""
 
 import functools
-import os
-import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from rocm_jax_install import __version__
 from rocm_jax_install.base import console, files, tasks
 from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.base.tasks import Task
-from rocm_jax_install.base.text import format_table
-from rocm_jax_install.building import variables
 from rocm_jax_install.building.build_context import BuildContext
-from rocm_jax_install.env import activation, modulefile
+from rocm_jax_install.building.stage import Stage
 from rocm_jax_install.fetching import archive
-from rocm_jax_install.fetching.git import is_commit, source_key
-from rocm_jax_install.host import gpus, system
 from rocm_jax_install.install.plan import Action, Plan
-from rocm_jax_install.manifests.record import Activation, HostFacts, Installed, StageState, Verification
-from rocm_jax_install.manifests.stage_names import TENSORFLOW_VARIANTS, StageName
+from rocm_jax_install.install.recording import describe_generation
+from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.manifests.stage_names import built_in_stages
 from rocm_jax_install.python import bytecode, linking, lock
 from rocm_jax_install.python.carry_over import carry_over
 from rocm_jax_install.python.lock import Lock
 from rocm_jax_install.python.requirements import Wanted
 from rocm_jax_install.python.resolve import ask
-from rocm_jax_install.python.wheels import Wheel, built_wheel
-from rocm_jax_install.state.store import Entry, Facts
+from rocm_jax_install.python.wheels import Wheel
+from rocm_jax_install.state.store import Facts
 
 # The name under which the work of all stages on Python packages is shown and logged.
 PACKAGES = "packages"
@@ -38,25 +33,34 @@ class Assembler:
         self._actions, self._work, self._tools, self._target = plan.actions, work, work.tools, plan.target
         self._generation = work.generation
         self._stages = [action.stage for action in plan.actions]
-        self._entries: dict[StageName, Entry | None] = {each.stage.name: each.entry for each in plan.actions}
+        self._entries = work.entries
+        self._entries |= {each.stage.name: each.entry for each in plan.actions}
         self._excluded: list[str] = []
         self._forced = any(action.forced for action in plan.actions)
 
     def assemble(self, previous: Lock | None, *, parent: int | None, afresh: bool) -> Installed:
         """Returns the candidate's record, unverified and not yet written."""
-        self._generation.path.mkdir(parents=True)
+        self._generation.create([stage.folder for stage in self._stages if stage.folder])
         if self._forced and self._tools.uv.cache.exists():
             # A file that was edited in a venv was edited in this cache too, through their hard link.
             files.discard(self._tools.uv.cache)
         wanted = Wanted()
-        for more in tasks.each(lambda stage: stage.prepare(self._work), self._stages):
+        for more in tasks.each(self._prepare, self._stages):
             wanted.add(more or Wanted())
         resolved = self._resolve(wanted, previous, afresh)
         tasks.run_all(self._tasks(resolved, wanted))
-        self._install_built_wheels()
-        for stage in self._stages:
-            stage.finish(self._work, self._entries[stage.name])
-        return self._describe(parent)
+        if wheels := self._work.built_wheels(self._entries):
+            with self._tools.step(PACKAGES, "installing the built wheels") as step:
+                self._install(wheels, step)
+        provided = {
+            stage.name: stage.provide(self._work, self._entries[stage.name]) for stage in self._stages
+        }
+        return describe_generation(self._work, self._stages, provided, parent, self._excluded)
+
+    def _prepare(self, stage: Stage[Any]) -> Wanted | None:
+        if checkout := stage.description.checkout:
+            files.link_relative(self._generation.path / checkout.name, self._work.check_out(checkout))
+        return stage.requirements(self._work)
 
     def _resolve(self, wanted: Wanted, previous: Lock | None, afresh: bool) -> Lock:
         pins = {name: pin for stage in self._stages for name, pin in stage.pins().items()}
@@ -72,7 +76,8 @@ class Assembler:
         fetches = [PACKAGES, *(f"fetch {action.stage.name}" for action in self._actions)]
         for action in self._actions:
             name, compiles = action.stage.name, action.stage.compiles
-            needs = [f"place {need}" for need in action.stage.needs]
+            names = (each.name for each in action.stage.needed_stages())
+            needs = [f"place {need}" for need in names]
             if action.verb == "build":
                 graph[f"fetch {name}"] = Task(functools.partial(self._fetch, action))
                 after = [*fetches, *needs] if compiles else [f"fetch {name}"]
@@ -143,6 +148,9 @@ class Assembler:
 
     def _place(self, action: Action) -> None:
         stage, entry = action.stage, self._entries[action.stage.name]
+        if entry and stage.installs_tree:
+            # A real folder in the generation, so that $ORIGIN reaches its neighbours.
+            files.link_tree(entry.tree, self._generation.path / stage.name)
         stage.place(self._work, entry)
         cache = self._tools.cache
         if (
@@ -153,102 +161,6 @@ class Assembler:
         ):
             with self._tools.step(stage.name, "sharing the build"):
                 self._work.publish(stage, entry)
-
-    def _install_built_wheels(self) -> None:
-        wheels = [
-            built_wheel(path, entry.facts["sha256"], entry.facts["url"])
-            for entry in filter(None, self._entries.values())
-            for path in entry.tree.glob("*.whl")
-        ]
-        if wheels:
-            with self._tools.step(PACKAGES, "installing the built wheels") as step:
-                self._install(wheels, step)
-
-    def _activation(self) -> Activation:
-        generation = self._generation
-        places = {name: path for stage in self._stages for name, path in stage.places(generation).items()}
-        venv, *others = (stage.activation(generation, self._entries[stage.name]) for stage in self._stages)
-        return variables.combine([venv, variables.from_manifest(self._target, places), *others])
-
-    def _write_files(self, wanted: Activation, title: str) -> None:
-        generation, packages = self._generation, sorted(self._work.packages.items())
-        listing = [
-            ["Package", "Version"],
-            ["-" * 7, "-" * 7],
-            *([name, each.version] for name, each in packages),
-        ]
-        texts = {
-            "env.sh": activation.render(wanted, title),
-            modulefile.PLACE: modulefile.render(wanted, title),
-            ".manifest/requirements.txt": format_table(listing) + "\n",
-            generation.constraints_path.name: "".join(
-                f"{name}=={each.version}\n" for name, each in packages if each.origin != "editable"
-            ),
-            **self._target.manifest.files(),
-        }
-        for name, text in texts.items():
-            (generation.path / name).parent.mkdir(exist_ok=True)
-            (generation.path / name).write_bytes(os.fsencode(text))
-
-    def _describe(self, parent: int | None) -> Installed:
-        target, generation, work = self._target, self._generation, self._work
-        release, python, wanted = target.release, target.python, self._activation()
-        self._write_files(wanted, f"rocm-jax-install: {release.name}, generation {generation.number}")
-        present = {
-            *target.stages,
-            *(TENSORFLOW_VARIANTS if set(TENSORFLOW_VARIANTS) & set(target.stages) else ()),
-        }
-        entries = self._entries
-        return Installed(
-            release=release.name,
-            generation=generation.number,
-            parent=parent,
-            created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-            installer=__version__,
-            prefix=str(target.prefix.path),
-            platform=release.platform,
-            partial=not present >= set(release.stages),
-            arch=target.arch,
-            host=HostFacts(
-                name=os.uname().nodename,
-                distribution=system.distribution().name,
-                kernel=os.uname().release,
-                machine=python.machine,
-                glibc=python.glibc,
-                glibcxx=python.glibcxx,
-                gpus=[gpu.model or gpu.arch for gpu in gpus.from_kfd()],
-            ),
-            choices=target.choices.model_copy(update={"python": str(python.path)}),
-            stages={
-                stage.name: StageState(
-                    settings={**(entry.inputs if (entry := entries[stage.name]) else {}), **stage.settings()},
-                    entry=entry.path.name if entry else None,
-                    route=target.routes.get(stage.name),
-                )
-                for stage in self._stages
-            },
-            commits={
-                source_key(source): target.commit(source)
-                for stage in self._stages
-                for source in stage.sources()
-                if not is_commit(source.ref)
-            },
-            components={
-                name: component
-                for stage in self._stages
-                for name, component in stage.components(work, entries[stage.name]).items()
-            },
-            packages=[package for _, package in sorted(work.packages.items())],
-            excluded=[name for name in self._excluded if name not in work.packages],
-            files={
-                str(path.relative_to(generation.path)): files.sha256_of(path)
-                for path in (generation.env_script, *work.overlaid)
-            },
-            variables=wanted.variables(),
-            activation=wanted,
-            imports=[module for stage in self._stages for module in stage.imports()],
-            verification=Verification(status="unverified", platform=release.platform, reason="--no-verify"),
-        )
 
 
 def previous_lock(work: BuildContext, record: Installed | None) -> Lock | None:
@@ -281,8 +193,10 @@ def write_bytecode(work: BuildContext, made: Installed) -> None:
 def _report_left_checkouts(work: BuildContext, record: Installed) -> None:
     """Edits stay in the checkout of the old commit, and the user should know."""
     old = work.target.prefix.generation(record.generation)
-    for name in ("maxtext", "Primus"):
-        before, component = (old.path / name).resolve(), record.components.get(name.lower())
-        left = before.is_dir() and before != (work.generation.path / name).resolve()
+    for stage in built_in_stages().values():
+        if not (name := stage.folder) or not (old.path / name / ".git").exists():
+            continue
+        before, component = (old.path / name).resolve(), record.components.get(stage.name)
+        left = before != (work.generation.path / name).resolve()
         if left and component and component.commit and work.tools.git.has_changes(before, component.commit):
             console.warn(f"{name} has moved on to another commit. Your changes are kept in {before}")

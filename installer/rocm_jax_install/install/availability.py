@@ -12,7 +12,8 @@ from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.env import child_env
 from rocm_jax_install.host import interpreter
-from rocm_jax_install.manifests.schema import ANY_VERSION, Download, PinTable, Release, Source
+from rocm_jax_install.manifests.release import Release
+from rocm_jax_install.manifests.schema import ANY_VERSION, Download, PinTable, Source
 
 State = Literal["there", "gone", "unknown"]
 
@@ -20,19 +21,14 @@ State = Literal["there", "gone", "unknown"]
 def _indexed_pins(release: Release) -> Iterator[tuple[str, PinTable]]:
     yield from ((name, pin) for _, name, pin in release.pins())
     yield from release.build.packages.items()
-    if release.te:
-        yield release.te.extension, PinTable(version=release.te.version, index=release.te.extension_index)
+    yield from ((name, pin) for _, name, pin in release.source_pins())
 
 
 def nightly_parts(release: Release) -> list[str]:
-    """Which of rocm, jax and te come from an index that is pruned."""
-    parts = {
-        key.partition(".")[0]
-        for key, _, pin in release.pins()
-        if pin.index and release.indexes[pin.index].nightly
-    }
+    """The tables whose packages come from an index that is pruned."""
+    pins = (*release.pins(), *release.source_pins())
     return sorted(
-        parts | ({"te"} if release.te and release.indexes[release.te.extension_index].nightly else set())
+        {key.partition(".")[0] for key, _, pin in pins if pin.index and release.indexes[pin.index].nightly}
     )
 
 

@@ -21,6 +21,7 @@ from rocm_jax_install.base.errors import BadInput, Failure, UnfitHost
 from rocm_jax_install.base.text import MIB, format_size
 from rocm_jax_install.building.build_context import BuildContext
 from rocm_jax_install.building.services import Services
+from rocm_jax_install.building.stage import RoutedStage, stages_of
 from rocm_jax_install.building.target import Target
 from rocm_jax_install.fetching import archive
 from rocm_jax_install.host import gpus, interpreter
@@ -29,7 +30,6 @@ from rocm_jax_install.install.request import SOURCE_VARIABLES, Request, choose
 from rocm_jax_install.manifests import loader
 from rocm_jax_install.manifests.record import Installed, Stored, Versioned, read_stored
 from rocm_jax_install.python import lock, site
-from rocm_jax_install.stages import STAGES, te
 from rocm_jax_install.state.prefix import Generation
 
 _HEADER, _HEADER_DIGEST = "bundle.json", "bundle.json.sha256"
@@ -58,8 +58,7 @@ def _oldest_glibc(target: Target, record: Installed, names: list[str]) -> str:
         target.release.host.glibc,
         *(each.settings.get("glibc", "0") for each in record.stages.values()),
     ]
-    if target.release.te and "te" in record.stages and not target.te_source_reason:
-        floors.append(target.release.te.glibc)
+    floors += [stage.description.glibc for stage in stages_of(target)]
     for name in names:
         minors = [int(minor) for minor in re.findall(r"manylinux_2_(\d+)", name)]
         floors += [f"2.{min(minors)}"] if minors else [record.host.glibc] if "-linux_" in name else []
@@ -73,11 +72,19 @@ def _gather(work: BuildContext, record: Installed, step: Step) -> bool:
     archives = {each.name: each.url for each in record.packages if each.origin == "archive" and each.url}
     work.wheelhouse.gather(resolved.packages, archives, step)
     work.resolver.keep(resolved)
-    for name, state in record.stages.items():
-        entry = tools.store.entry(state.entry) if state.entry else None
-        if state.entry and not entry:
-            raise Failure(f"The store entry of {name} is gone", hint="`all` makes it again.")
-        STAGES[name](target).export(work, step, entry)
+    for stage in stages_of(target):
+        state = record.stages.get(stage.name)
+        entry = tools.store.entry(state.entry) if state and state.entry else None
+        if state and state.entry and not entry:
+            raise Failure(f"The store entry of {stage.name} is gone", hint="`all` makes it again.")
+        if stage.description.checkout:
+            work.pristine_checkout(stage.description.checkout, step)
+        if entry and not stage.compiles and "digest_source" in entry.facts:
+            # It was only unpacked, and its download is far smaller.
+            pinned = entry.facts["sha256"] if entry.facts["digest_source"] == "pinned" else None
+            tools.downloader.fetch(entry.facts["url"], pinned, step)
+        elif entry:
+            work.publish(stage, entry)
     downloaded = Path(record.choices.python).is_relative_to(tools.prefix.pythons)
     if downloaded:
         lookups.keep_python(target.python.minor, tools)
@@ -186,8 +193,14 @@ class Bundle:
         header, python, arch = self.header, target.python, self.header.record.arch
         if Version(python.glibc) < Version(header.glibc):
             yield f"it needs glibc {header.glibc}, and this host has {python.glibc}"
-        elif target.te_source_reason and te.recorded_route(header.record.stages["te"]).code == te.PREBUILT:
-            yield f"its TransformerEngine cannot load here: {target.te_source_reason}"
+        else:
+            for stage in (each for each in stages_of(target) if isinstance(each, RoutedStage)):
+                packed, here = (
+                    stage.recorded_route(header.record.stages[stage.name]),
+                    target.routes[stage.name],
+                )
+                if packed and packed.code != here.code:
+                    yield f"its {type(stage).__name__} cannot load here: {here.reason}"
         if python.minor != header.python or (python.path is None and not header.has_python):
             yield f"it needs a Python {header.python}, which it does not bring; name one with --python"
         wanted = {gpu.arch for gpu in gpus.detect(user)} if arch and not request.arch else set()

@@ -1,10 +1,11 @@
-"""Settles the choices that need the network: the interpreter, frozen refs, TransformerEngine's route."""
+"""Settles the choices that need the network: the interpreter, frozen refs, stages' routes."""
 
 from dataclasses import replace
 
 from rocm_jax_install.base import files, tasks
 from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.building.services import Services
+from rocm_jax_install.building.stage import RoutedStage, stages_of
 from rocm_jax_install.building.target import NOT_LOOKED_UP, Target
 from rocm_jax_install.fetching import archive
 from rocm_jax_install.fetching.cache import Note
@@ -12,7 +13,6 @@ from rocm_jax_install.fetching.git import source_key
 from rocm_jax_install.host import interpreter
 from rocm_jax_install.host.interpreter import Interpreter
 from rocm_jax_install.manifests.schema import Source
-from rocm_jax_install.stages import STAGES, te
 
 _PYTHON_BUILDS = "https://github.com/astral-sh/python-build-standalone/releases/download"
 
@@ -20,10 +20,13 @@ _PYTHON_BUILDS = "https://github.com/astral-sh/python-build-standalone/releases/
 def settle(target: Target, tools: Services, *, update: bool) -> Target:
     if target.python.path is None:
         target = replace(target, python=_download_python(target.python.minor, tools))
-    if target.te_undecided:
-        with tools.step("te", "looking for the prebuilt one"):
-            target = te.confirm_route(target, tools.downloader)
-    sources = [(name, source) for name in target.stages for source in STAGES[name](target).sources()]
+    for stage in stages_of(target):
+        if isinstance(stage, RoutedStage) and not target.routes[stage.name].confirmed:
+            with tools.step(stage.name, "looking for the prebuilt one"):
+                target = replace(
+                    target, routes={**target.routes, stage.name: stage.confirm_route(tools.downloader)}
+                )
+    sources = [(stage.name, source) for stage in stages_of(target) for source in stage.description.sources]
     open_refs = [(name, source) for name, source in sources if target.commit(source) == NOT_LOOKED_UP]
     found = tasks.each(lambda each: _freeze(*each, tools, update=update), open_refs)
     return replace(target, commits={**target.commits, **dict(found)})

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from rocm_jax_install.building.stage import Stage
+from rocm_jax_install.base import files
+from rocm_jax_install.building.stage import Stage, stages_of
 from rocm_jax_install.building.target import Target
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.record import Installed
-from rocm_jax_install.manifests.stage_names import StageName
-from rocm_jax_install.stages import STAGES
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.state.store import Entry, Inputs, Store
 
@@ -22,7 +21,7 @@ _SHOWN_CHANGES = 4
 
 @dataclass(frozen=True)
 class Action:
-    stage: Stage
+    stage: Stage[Any]
     verb: Verb
     reason: str
     entry: Entry | None = None
@@ -35,7 +34,9 @@ class Action:
 class Plan:
     target: Target
     actions: list[Action]
-    removed: list[StageName]
+    removed: list[str]
+    # The record of the generation that was active when the plan was made.
+    active: Installed | None = None
 
     @property
     def makes_generation(self) -> bool:
@@ -43,11 +44,12 @@ class Plan:
 
     def host_needs(self, *, builds: bool = True) -> dict[str, Needs]:
         """`builds` is false when a bundle, not yet unpacked, will bring every build."""
-        changing = (action for action in self.actions if action.verb != "keep")
-        return {
-            each.stage.name: each.stage.host_needs(building=builds and each.verb == "build")
-            for each in changing
-        }
+        needs = {}
+        for action in self.actions:
+            description, building = action.stage.description, builds and action.verb == "build"
+            if action.verb != "keep":
+                needs[action.stage.name] = (building and description.build_host) or description.host
+        return needs
 
 
 def _short(value: str | None) -> str:
@@ -67,8 +69,25 @@ def describe_change(old: Mapping[str, str], new: Mapping[str, str]) -> str:
     return "; ".join(changes[:_SHOWN_CHANGES]) + (f"; and {more} more" if more > 0 else "")
 
 
+def _is_intact(stage: Stage[Any], entry: Entry) -> bool:
+    """Whether a store entry may go into a new generation. An edit through a hard link damages it."""
+    digested = stage.description.digested_file
+    if not all(
+        (entry.tree / name).exists() for name in filter(None, (*stage.description.essential_files, digested))
+    ):
+        return False
+    return not digested or files.sha256_of(entry.tree / digested) == entry.facts["sha256"]
+
+
+def _damage(stage: Stage[Any], generation: Generation, record: Installed) -> str | None:
+    is_gone = stage.folder and not (generation.path / stage.folder).exists()
+    if is_gone and (stage.description.checkout or stage.installs_tree):
+        return "its files are gone" if stage.installs_tree else "its checkout is gone"
+    return stage.check(generation, record)
+
+
 def _plan_stage(
-    stage: Stage,
+    stage: Stage[Any],
     active: tuple[Generation, Installed] | None,
     store: Store,
     in_cache: CacheLookup,
@@ -84,7 +103,7 @@ def _plan_stage(
         reason = describe_change(state.settings, {**(stage.inputs() or {}), **settings})
     else:
         entry = store.entry(state.entry) if state.entry else None
-        damage = "its store entry is gone" if state.entry and not entry else stage.check(*active)
+        damage = "its store entry is gone" if state.entry and not entry else _damage(stage, *active)
         if damage is None:
             return Action(stage, "keep", "up to date", entry)
         reason = damage
@@ -92,10 +111,10 @@ def _plan_stage(
         return Action(stage, "install", reason)
     for inputs in fitting:
         entry = store.find(stage.name, inputs)
-        if entry and stage.is_intact(entry):
+        if entry and _is_intact(stage, entry):
             return Action(stage, "reuse", reason, entry)
     for inputs in fitting:
-        if stage.compiles and in_cache(stage.name, inputs):
+        if in_cache(stage.name, inputs):
             return Action(stage, "restore", reason, cached=inputs)
     return Action(stage, "build", reason)
 
@@ -106,9 +125,10 @@ def make(
     """`record` is that of the active generation."""
     active = (target.prefix.generation(record.generation), record) if record else None
     store = Store(target.prefix.store)
-    stages = [STAGES[name](target) for name in target.stages if name != "verify"]
+    stages = [stage for stage in stages_of(target) if stage.name != "verify"]
     return Plan(
         target,
         [_plan_stage(stage, active, store, in_cache, stage.name in forced) for stage in stages],
         [name for name in record.stages if name not in target.stages] if record else [],
+        record,
     )

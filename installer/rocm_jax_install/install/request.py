@@ -4,13 +4,14 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from pydantic import ValidationError
 
 from rocm_jax_install.base import console, validation
 from rocm_jax_install.base.errors import BadInput, UnfitHost, did_you_mean
 from rocm_jax_install.base.redact import public_url
+from rocm_jax_install.building.stage import RoutedStage, stages_of
 from rocm_jax_install.building.target import Target
 from rocm_jax_install.env import child_env
 from rocm_jax_install.host import gpus, interpreter
@@ -18,15 +19,9 @@ from rocm_jax_install.host.interpreter import Interpreter
 from rocm_jax_install.manifests import loader
 from rocm_jax_install.manifests.loader import Manifest
 from rocm_jax_install.manifests.record import Choices, Installed
-from rocm_jax_install.manifests.schema import Release
-from rocm_jax_install.manifests.stage_names import (
-    STAGE_NAMES,
-    STAGE_WORDS,
-    TE_SOURCE,
-    TENSORFLOW_VARIANTS,
-    StageName,
-)
-from rocm_jax_install.stages import STAGES, te
+from rocm_jax_install.manifests.release import Release
+from rocm_jax_install.manifests.stage_names import STAGE_NAMES, STAGE_WORDS, TE_SOURCE, TENSORFLOW_VARIANTS
+from rocm_jax_install.stages.maxtext import MaxText
 from rocm_jax_install.state.prefix import Prefix
 
 # AMD's variables that choose a source, and the manifest key that each replaces.
@@ -38,7 +33,7 @@ SOURCE_VARIABLES = {
     "PRIMUS_COMMIT": "primus.source.ref",
     "PRIMUS_TURBO_BRANCH": "turbo.source.ref",
 }
-_ALWAYS: tuple[StageName, ...] = ("venv", "manifest", "verify")
+_ALWAYS: tuple[str, ...] = ("venv", "manifest", "verify")
 
 
 @dataclass(frozen=True)
@@ -65,19 +60,16 @@ class Request:
     link_packages: bool | None = None
 
     def __post_init__(self) -> None:
-        for word in self.words:
-            if word not in STAGE_WORDS:
-                raise BadInput(f"Unknown stage `{word}`", hint=did_you_mean(word, STAGE_WORDS))
         if set(TENSORFLOW_VARIANTS) <= set(self.words):
             raise BadInput("tf_source and tf_cpu_fix are two ways to get TensorFlow: name one")
         if TE_SOURCE in self.words and self.te_from_source is False:
             raise BadInput("te_source and --auto contradict each other")
 
     @property
-    def named(self) -> set[StageName]:
+    def named(self) -> set[str]:
         """The stages that are spelt out, `all` apart."""
         words = {"te" if word == TE_SOURCE else word for word in self.words if word != "all"}
-        return cast(set[StageName], words | ({"te"} if self.te_from_source is not None else set()))
+        return words | ({"te"} if self.te_from_source is not None else set())
 
 
 def load_manifest(request: Request, baseline: Installed | None) -> tuple[Manifest, str | None]:
@@ -124,7 +116,7 @@ def _with_variables(manifest: Manifest, variables: Mapping[str, str]) -> Manifes
             value = f"{os.path.dirname(table[last])}/{value}-requirements.txt"
         table[last] = value
         try:
-            manifest = replace(manifest, release=Release.model_validate(data))
+            manifest = replace(manifest, release=type(manifest.release).model_validate(data))
         except ValidationError as error:
             raise BadInput(f"{name}: {validation.complaint(error.errors()[0])}") from None
     return manifest
@@ -168,34 +160,33 @@ def _python(request: Request, minor: str, baseline: Installed | None, user: Mapp
     )
 
 
-def _stages(
-    request: Request, release: Release, baseline: Installed | None
-) -> tuple[list[StageName], StageName | None]:
+def _stages(request: Request, release: Release, baseline: Installed | None) -> tuple[list[str], str | None]:
     """What the prefix had, plus what is named, plus what those need; and the chosen TensorFlow."""
-    for name in sorted(request.named):
-        if not release.offers(name):
-            offered = ", ".join(each for each in STAGE_NAMES if release.offers(each))
-            raise BadInput(f"The release {release.name} has no stage `{name}`", hint=f"It has: {offered}.")
-    wanted = {*_ALWAYS, *request.named, *(release.stages if "all" in request.words else ())}
+    offered = release.stage_classes()
+    for name in sorted(request.named - offered.keys()):
+        if name not in STAGE_NAMES:
+            raise BadInput(f"Unknown stage `{name}`", hint=did_you_mean(name, [*STAGE_WORDS, *release.site]))
+        raise BadInput(
+            f"The release {release.name} has no stage `{name}`", hint=f"It has: {', '.join(offered)}."
+        )
+    wanted = {*_ALWAYS, *request.named, *(release.default_stages if "all" in request.words else ())}
     if baseline:
         # A stage that was there by default goes when a new release no longer has it by default.
-        kept = {*release.stages, *TENSORFLOW_VARIANTS, *baseline.choices.optional_stages}
+        kept = {*release.stages, *release.site, *TENSORFLOW_VARIANTS, *baseline.choices.optional_stages}
         wanted |= baseline.stages.keys() & kept
-    variants: list[StageName | None] = [name for name in TENSORFLOW_VARIANTS if name in request.named]
+    variants: list[str | None] = [name for name in TENSORFLOW_VARIANTS if name in request.named]
     variants += [baseline.choices.tensorflow] if baseline else []
-    chosen = next((name for name in variants if name and release.offers(name)), None)
+    chosen = next((name for name in variants if name in offered), None)
     if wanted & set(TENSORFLOW_VARIANTS):
         default = next((name for name in TENSORFLOW_VARIANTS if name in release.stages), "tf_cpu_fix")
         wanted = wanted - set(TENSORFLOW_VARIANTS) | {chosen or default}
-    wanted = set(filter(release.offers, wanted))
-
-    def needs(name: StageName) -> set[StageName]:
-        stage = STAGES[name]
-        return set(filter(release.offers, stage.needs)) - (set(stage.optional_needs) - set(release.stages))
-
-    while needed := {need for name in wanted for need in needs(name)} - wanted:
-        wanted |= needed
-    return [name for name in STAGE_NAMES if name in wanted], chosen
+    wanted &= offered.keys()
+    for name, stage in reversed(offered.items()):
+        if name in wanted:
+            wanted |= (offered.keys() & stage.needs) - (set(stage.optional_needs) - set(release.stages))
+    if set(TENSORFLOW_VARIANTS) <= wanted:
+        raise BadInput("One stage needs tf_source, and another choice tf_cpu_fix: only one can be installed")
+    return [name for name in offered if name in wanted], chosen
 
 
 def choose(
@@ -207,13 +198,13 @@ def choose(
 ) -> Target:
     """`baseline` is what stands until the request says otherwise: the active generation, or a bundle's."""
     prefix, release = request.prefix, manifest.release
-    prefix.check_name(release.platform)
     stages, tensorflow = _stages(request, release, baseline)
+    prefix.check_name(release.platform)
     remembered = baseline.choices.variables if baseline else {}
     if baseline and baseline.release != release.name:
         remembered = {name: value for name, value in remembered.items() if name not in SOURCE_VARIABLES}
     variables = _source_variables(prefix, user, remembered)
-    if not (release.maxtext and release.maxtext.source):
+    if not ((maxtext := MaxText.spec_in(release)) and maxtext.source):
         variables.pop("MAXTEXT_DIR", None)
     manifest = _with_variables(manifest, variables)
     arch = _arch(request, release, baseline, user)
@@ -225,7 +216,7 @@ def choose(
         python=str(python.path or ""),
         python_libraries=list(python.library_folders),
         optional_stages=[
-            name for name in stages if name not in (*release.stages, *_ALWAYS, *TENSORFLOW_VARIANTS)
+            name for name in stages if name not in (*release.default_stages, *_ALWAYS, *TENSORFLOW_VARIANTS)
         ],
         tensorflow=tensorflow,
         te_from_source=bool(baseline and baseline.choices.te_from_source)
@@ -236,6 +227,10 @@ def choose(
     )
     commits = {} if request.update else {**prefix.state().commits, **(baseline.commits if baseline else {})}
     target = Target(prefix, manifest, python, arch, stages, choices, commits)
-    if "te" not in stages:
-        return target
-    return te.choose_route(target, baseline, reconsider=request.update or from_source is False)
+    earlier, reconsider = baseline.stages if baseline else {}, request.update or from_source is False
+    routes = {
+        stage.name: stage.choose_route(earlier.get(stage.name), reconsider=reconsider)
+        for stage in stages_of(target)
+        if isinstance(stage, RoutedStage)
+    }
+    return replace(target, routes=routes)

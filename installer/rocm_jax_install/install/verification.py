@@ -53,6 +53,9 @@ def probe_spec(generation: Generation, record: Installed, arch: list[str], *, tr
         "devices": len(arch) or None,
         "arch": arch if on_rocm else [],
         "imports": record.imports,
+        "commands": {
+            name: each.command for name, each in record.checks.items() if arch or not each.needs_gpu
+        },
         "tensorflow_from_source": "tf_source" in record.stages,
         "rocm_roots": [str(generation.site_packages if from_wheels else generation.rocm)] if on_rocm else [],
         "rccl": str(generation.path / _RCCL) if on_rocm and _RCCL in record.files else None,

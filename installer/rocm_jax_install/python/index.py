@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 from urllib.parse import urldefrag, urljoin
 
 import requests
-from packaging.utils import parse_sdist_filename, parse_wheel_filename
+from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
 from rocm_jax_install.base.errors import Failure
@@ -13,7 +13,6 @@ from rocm_jax_install.fetching.cache import Note
 from rocm_jax_install.fetching.download import Downloader
 from rocm_jax_install.fetching.network import Gone, Network, file_name, local_path
 from rocm_jax_install.host.interpreter import Interpreter
-from rocm_jax_install.manifests.loader import canonical
 from rocm_jax_install.manifests.record import DigestSource
 from rocm_jax_install.manifests.schema import ANY_VERSION
 from rocm_jax_install.python.lock import Locked, best_file
@@ -63,7 +62,7 @@ def _same(found: Version, pinned: str) -> bool:
 
 def look_up(network: Network, index: str, project: str, version: str, python: Interpreter) -> Locked:
     """The file of this version that suits this Python."""
-    project = canonical(project)
+    project = canonicalize_name(project)
     page = f"{index.rstrip('/')}/{project}/"
     links = _Links()
     links.feed(_page(network, page))
@@ -96,12 +95,14 @@ def look_up(network: Network, index: str, project: str, version: str, python: In
 def find(downloader: Downloader, index: str, project: str, version: str, python: Interpreter) -> Locked:
     """As look_up, but a file that is already in the cache outlives its removal from the index."""
     downloader.network.learn_credentials(downloader.network.route(index))
-    key = [public_url(index), canonical(project), version, python.abi]
+    key = [public_url(index), canonicalize_name(project), version, python.abi]
     if version != ANY_VERSION and (note := downloader.cache.note("project", key)):
         url, sha256 = note.facts["url"], note.facts.get("sha256")
         if downloader.is_cached(url, sha256) and best_file([url], python):
             source: DigestSource = "index" if sha256 else "first-use"
-            return Locked(canonical(project), note.facts["version"], url, sha256, source, public_url(index))
+            return Locked(
+                canonicalize_name(project), note.facts["version"], url, sha256, source, public_url(index)
+            )
     found = look_up(downloader.network, index, project, version, python)
     facts = {"url": found.url, "version": found.version, **({"sha256": found.sha256} if found.sha256 else {})}
     downloader.cache.write_note("project", key, Note(facts=facts))

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import tomli
-from packaging import tags
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+import tomli_w
+from packaging import pylock, tags
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.version import Version
 
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.fetching.network import file_name
@@ -44,34 +46,32 @@ class Lock:
         return {package.name: package.version for package in self.packages}
 
     def as_toml(self) -> str:
-        import tomli_w
+        def entry(package: Locked) -> pylock.Package:
+            hashes = {"sha256": package.sha256} if package.sha256 else {}
+            return pylock.Package(
+                name=canonicalize_name(package.name),
+                version=Version(package.version),
+                index=package.index,
+                wheels=[pylock.PackageWheel(url=package.url, hashes=hashes)] if package.is_wheel else None,
+                sdist=None if package.is_wheel else pylock.PackageSdist(url=package.url, hashes=hashes),
+                tool={_TOOL: {"digest-source": package.digest_source}},
+            )
 
-        def entry(package: Locked) -> dict[str, Any]:
-            file = {"url": package.url, "hashes": {"sha256": package.sha256} if package.sha256 else {}}
-            return {
-                "name": package.name,
-                "version": package.version,
-                **({"index": package.index} if package.index else {}),
-                **({"wheels": [file]} if package.is_wheel else {"sdist": file}),
-                "tool": {_TOOL: {"digest-source": package.digest_source}},
-            }
+        return dumps(map(entry, self.packages), {_TOOL: {"format": 1, "key": self.key}})
 
-        head = {"lock-version": "1.0", "created-by": _TOOL, "tool": {_TOOL: {"format": 1, "key": self.key}}}
-        return tomli_w.dumps({**head, "packages": [entry(package) for package in self.packages]})
+
+def dumps(packages: Iterable[pylock.Package], tool: dict[str, Any] | None = None) -> str:
+    whole = pylock.Pylock(lock_version=Version("1.0"), created_by=_TOOL, packages=list(packages), tool=tool)
+    return tomli_w.dumps(whole.to_dict())
 
 
 def read(path: Path) -> Lock:
+    """Not through `Pylock.from_dict`, which refuses a stored file whose digest was not known yet."""
+
     def locked(entry: dict[str, Any]) -> Locked:
-        file = entry.get("sdist") or entry["wheels"][0]
-        source = entry["tool"][_TOOL]["digest-source"]
-        return Locked(
-            entry["name"],
-            entry["version"],
-            file["url"],
-            file["hashes"].get("sha256"),
-            source,
-            entry.get("index"),
-        )
+        file, source = entry.get("sdist") or entry["wheels"][0], entry["tool"][_TOOL]["digest-source"]
+        sha256 = file["hashes"].get("sha256")
+        return Locked(entry["name"], entry["version"], file["url"], sha256, source, entry.get("index"))
 
     try:
         data = tomli.loads(path.read_text())

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from rocm_jax_install.base.errors import Failure
-from rocm_jax_install.manifests.loader import canonical
 
 
 @dataclass
@@ -50,7 +50,7 @@ def as_written(text: str, where: str) -> Wanted:
     wanted = Wanted()
     for requirement in parse(text, where):
         if requirement.url:
-            wanted.archives[canonical(requirement.name)] = requirement.url
+            wanted.archives[canonicalize_name(requirement.name)] = requirement.url
         else:
             wanted.requirements.append(str(requirement))
     return wanted
@@ -61,7 +61,7 @@ def as_floors(text: str, where: str, python: str) -> Wanted:
     wanted = Wanted()
     platform = {"python_version": python, "python_full_version": f"{python}.0"}
     for requirement in parse(text, where):
-        name = canonical(requirement.name)
+        name = canonicalize_name(requirement.name)
         if requirement.marker and not requirement.marker.evaluate(platform):
             continue
         if requirement.url:
@@ -80,5 +80,6 @@ def hashes_by_release(text: str) -> dict[str, tuple[str, set[str]]]:
     """A hashed requirements file: each name to its version and the digests of its files."""
     entries = re.findall(r"^([\w.-]+)==([^\s;\\]+)(.*)", text.replace("\\\n", " "), re.M)
     return {
-        canonical(name): (version, set(re.findall(r"sha256:(\w+)", rest))) for name, version, rest in entries
+        canonicalize_name(name): (version, set(re.findall(r"sha256:(\w+)", rest)))
+        for name, version, rest in entries
     }

@@ -10,7 +10,9 @@ from urllib.parse import unquote, urlsplit
 
 import tomli
 import tomli_w
+from packaging import pylock
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from rocm_jax_install.base import files, process, tasks
@@ -20,7 +22,7 @@ from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.base.text import MIB, read_text
 from rocm_jax_install.fetching.download import Downloader
 from rocm_jax_install.host.interpreter import Interpreter
-from rocm_jax_install.manifests.loader import Manifest, canonical
+from rocm_jax_install.manifests.loader import Manifest
 from rocm_jax_install.manifests.schema import ANY_VERSION, PinTable
 from rocm_jax_install.python import index, lock
 from rocm_jax_install.python.lock import Lock, Locked
@@ -58,19 +60,25 @@ def _exact(name: str, pin: PinTable) -> str:
 def ask(manifest: Manifest, pins: Mapping[str, PinTable], wanted: Wanted, python: Interpreter) -> Question:
     """`pins` are installed. The release's other pins only constrain, so that adding a stage moves nothing."""
     release = manifest.release
-    every = {canonical(name): pin for _, name, pin in release.pins() if pin.version != ANY_VERSION}
+    every: dict[str, PinTable] = {
+        canonicalize_name(name): pin for _, name, pin in release.pins() if pin.version != ANY_VERSION
+    }
     every |= {name: pin for name, pin in pins.items() if pin.version != ANY_VERSION or name not in every}
     # A name that belongs to another index must never be looked for in the default one.
     foreign = {name for name, pin in every.items() if pin.index}
     foreign |= {name for name in release.python.reserved if "*" not in name and name not in every}
-    foreign |= {canonical(release.te.extension)} if release.te else set()
+    foreign |= {canonicalize_name(name) for _, name, _ in release.source_pins()}
     excludes = {*release.python.excludes, *foreign - pins.keys()}
     shipped = hashes_by_release(read_text(manifest.lock_path, 16 * MIB)) if manifest.lock_path else {}
     return Question(
         python=python.abi,
         requirements=sorted(
             {_exact(name, every[name]) for name in pins if not every[name].index}
-            | {line for line in wanted.requirements if canonical(Requirement(line).name) not in excludes}
+            | {
+                line
+                for line in wanted.requirements
+                if canonicalize_name(Requirement(line).name) not in excludes
+            }
         ),
         tied={
             name: (release.indexes[pin.index].url, pin.version) for name in pins if (pin := every[name]).index
@@ -226,15 +234,15 @@ class Resolver:
                 "tool": {"uv": {"sources": sources, "index": explicit}},
             },
             "settings.toml": {"dependency-metadata": bare},
-            # uv takes the versions in its output file as its first choice.
-            "pylock.toml": {
-                "lock-version": "1.0",
-                "created-by": "rocm-jax-install",
-                "packages": [{"name": name, "version": version} for name, version in preferred.items()],
-            },
         }
         for name, document in documents.items():
             (folder / name).write_text(tomli_w.dumps(document))
+        # uv takes the versions in its output file as its first choice.
+        first = (
+            pylock.Package(name=canonicalize_name(name), version=Version(each))
+            for name, each in preferred.items()
+        )
+        (folder / "pylock.toml").write_text(lock.dumps(first))
         for name in ("constraints", "overrides", "excludes"):
             (folder / f"{name}.txt").write_text("\n".join(getattr(question, name)))
         return {
@@ -270,7 +278,7 @@ class Resolver:
 
     def _refuse_impostors(self, resolved: Lock, question: Question) -> None:
         release = self._manifest.release
-        named = {canonical(name) for _, name, _ in release.pins()}
+        named = {canonicalize_name(name) for _, name, _ in release.pins()}
         for name in resolved.versions().keys() - named - question.tied.keys():
             if any(fnmatch.fnmatch(name, pattern) for pattern in release.python.reserved):
                 raise Failure(
@@ -280,7 +288,9 @@ class Resolver:
 
     def _blamed(self, proof: str) -> Iterator[str]:
         for key, name, pin in self._manifest.release.pins():
-            if re.search(rf"(?<![\w-]){re.escape(canonical(name))}(\[.*?\])?(==|\{{| was not found)", proof):
+            if re.search(
+                rf"(?<![\w-]){re.escape(canonicalize_name(name))}(\[.*?\])?(==|\{{| was not found)", proof
+            ):
                 yield f"{self._manifest.where(key)}: {_exact(name, pin)}"
 
     def _explain(self, failure: process.CommandFailed) -> Failure | BadInput:

@@ -8,11 +8,15 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from packaging.utils import canonicalize_name
 
 from rocm_jax_install.base import files
-from rocm_jax_install.manifests.loader import canonical
 from rocm_jax_install.manifests.record import Installed
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,16 @@ class Distribution:
             return None
         return found if isinstance(found, dict) and "url" in found else None
 
+    def requirements(self, python: str) -> list["Requirement"]:
+        """What it requires on this Python, without extras."""
+        from importlib.metadata import PathDistribution
+
+        from packaging.requirements import Requirement
+
+        platform = {"extra": "", "python_version": python, "python_full_version": f"{python}.0"}
+        listed = map(Requirement, PathDistribution(self.info).requires or ())
+        return [each for each in listed if not each.marker or each.marker.evaluate(platform)]
+
     def rows(self) -> list[list[str]]:
         """Its RECORD: path, hash and size of each file."""
         return [row for row in csv.reader(io.StringIO(self._read("RECORD"))) if row]
@@ -48,7 +62,10 @@ class Distribution:
 def distributions(site: Path) -> list[Distribution]:
     names = sorted(name for name in os.listdir(site) if name.endswith(".dist-info")) if site.is_dir() else []
     parts = ((name.removesuffix(".dist-info").rpartition("-"), name) for name in names)
-    return [Distribution(canonical(project), version, site / name) for (project, _, version), name in parts]
+    return [
+        Distribution(canonicalize_name(project), version, site / name)
+        for (project, _, version), name in parts
+    ]
 
 
 def drift(site: Path, record: Installed) -> Iterator[str]:

@@ -4,9 +4,8 @@ import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import tomli_w
+from packaging import pylock
 from packaging.utils import parse_wheel_filename
 
 from rocm_jax_install.base import console, files, tasks
@@ -15,7 +14,7 @@ from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.fetching.download import Downloader, Fetched
 from rocm_jax_install.host.interpreter import Interpreter
 from rocm_jax_install.manifests.record import Package
-from rocm_jax_install.python import linking
+from rocm_jax_install.python import linking, lock
 from rocm_jax_install.python.lock import Locked
 from rocm_jax_install.python.uv import Uv
 from rocm_jax_install.state.prefix import Generation
@@ -100,21 +99,23 @@ class Wheelhouse:
             self.install(again, generation.venv, step, "--reinstall")
 
     def install(self, wheels: Iterable[Wheel], venv: Path, step: Step, *options: str) -> None:
-        def entry(wheel: Wheel) -> dict[str, Any]:
-            file = {"path": str(wheel.path), "hashes": {"sha256": wheel.sha256}}
+        def entry(wheel: Wheel) -> pylock.Package:
+            name, version = parse_wheel_filename(wheel.path.name)[:2]
+            path, hashes = str(wheel.path), {"sha256": wheel.sha256}
             # Two builds can share a name and version, and uv tells only archives apart by their path.
-            source = {"archive": file} if wheel.package.origin == "built" else {"wheels": [file]}
-            return {"name": wheel.package.name, "version": wheel.package.version, **source}
+            if wheel.package.origin == "built":
+                return pylock.Package(
+                    name=name, version=version, archive=pylock.PackageArchive(path=path, hashes=hashes)
+                )
+            return pylock.Package(
+                name=name, version=version, wheels=[pylock.PackageWheel(path=path, hashes=hashes)]
+            )
 
-        listing = {
-            "lock-version": "1.0",
-            "created-by": "rocm-jax-install",
-            "packages": list(map(entry, wheels)),
-        }
-        if not listing["packages"]:
+        if not (packages := list(map(entry, wheels))):
             return
+        listing = lock.dumps(packages)
         path = self._uv.folder / f"pylock.{files.key_of([str(venv), listing])}.toml"
-        path.write_text(tomli_w.dumps(listing))
+        path.write_text(listing)
         self._uv.run(
             "pip", "install", "--offline", "--no-deps", *options, "--python", venv, "-r", path, step=step
         )

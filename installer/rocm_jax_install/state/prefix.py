@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -24,9 +24,11 @@ LINKS = {
     "workspace/Primus": "Primus",
 }
 _OURS_IN_A_GENERATION = (
-    r"venv|rocm|maxtext|Primus|ucx|openmpi|modulefiles|env\.sh|installed\.json|constraints\.txt"
-    r"|(pylock|release)\.toml|release\.lock|\.manifest|\.tmp-\w+"
+    r"venv|modulefiles|env\.sh|installed\.json|constraints\.txt"
+    r"|(pylock|release)\.toml|release\.lock|\.manifest|\.folders|\.tmp-\w+"
 )
+# A generation names its stages' folders in .folders. One without that file can have only these.
+_FOLDERS_OF_FORMAT_1 = "rocm maxtext Primus ucx openmpi"
 _FOLDERS = ("cache", "checkouts", "current", "generations", "logs", "python", "store", "workspace")
 # AMD's variables that ask for a link somewhere else, and its target under the prefix.
 LINK_VARIABLES = {
@@ -91,7 +93,15 @@ class Generation:
     @property
     def is_all_ours(self) -> bool:
         """False once the user has put something here: env.sh calls this folder WORKSPACE_DIR."""
-        return all(re.fullmatch(_OURS_IN_A_GENERATION, name) for name in os.listdir(self.path))
+        listing = self.path / ".folders"
+        folders = (listing.read_text() if listing.exists() else _FOLDERS_OF_FORMAT_1).split()
+        return all(
+            name in folders or re.fullmatch(_OURS_IN_A_GENERATION, name) for name in os.listdir(self.path)
+        )
+
+    def create(self, folders: Sequence[str]) -> None:
+        self.path.mkdir(parents=True)
+        files.write_atomically(self.path / ".folders", "\n".join(folders))
 
     def record(self) -> Installed:
         return read_stored(

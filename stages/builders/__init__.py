@@ -1,0 +1,1 @@
+"""The ways to build from source, which a site's own stages and ours share."""
