@@ -1,4 +1,4 @@
-"""Renders env.sh, and takes its effect back out of an inherited environment."""
+"""Renders env.sh, and removes its variables from an inherited environment."""
 
 import os
 import re

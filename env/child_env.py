@@ -1,4 +1,4 @@
-"""What child processes may see of the user's shell: the way to the network, and little else."""
+"""The environment of child processes: proxy and certificate variables, and little else."""
 
 import os
 import re
@@ -79,7 +79,7 @@ def http_timeout(user: Mapping[str, str]) -> int:
 
 
 def ca_bundle(user: Mapping[str, str], bundle: Path) -> dict[str, str]:
-    """Join the system's authorities and the user's into `bundle`; return the variables that name it.
+    """Join the system's CA certificates and the user's into `bundle`; return the variables that name it.
 
     Each tool reads its own variable, and users set one of them.
     """

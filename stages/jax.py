@@ -34,8 +34,8 @@ class JaxSettings(WithPackages):
     plugin: Plugin | None = None
 
     def pins(self, arch: list[str]) -> Pins:
-        yield from super().pins(arch)
         yield from (("version", name, PinTable(version=self.version)) for name in ("jax", "jaxlib"))
+        yield from super().pins(arch)
         if plugin := self.plugin:
             yield from (
                 ("plugin", name, PinTable(version=plugin.version, index=plugin.index))

@@ -1,4 +1,4 @@
-"""env.sh and the record. The assembler writes them for every generation; this says when they are stale."""
+"""The stage for env.sh and installed.json. The assembler writes them; this says when they are stale."""
 
 from rocm_jax_install.base import files
 from rocm_jax_install.building.stage import Description, Stage

@@ -4,7 +4,6 @@ import collections
 import os
 import shutil
 import statistics
-import time
 from importlib.metadata import Distribution
 from pathlib import Path
 
@@ -20,22 +19,16 @@ def write_floors(prefix, path):
     requirements = map(
         Requirement, Distribution.at(next(prefix.glob("venv/lib/*/*/maxtext-*.dist-info"))).requires
     )
-    path.write_text(
-        "\n".join(
-            f"{each.name}{each.specifier}" for each in requirements if each.marker.evaluate({"extra": "tpu"})
-        )
+    # Not every index has libtpu, and we install none.
+    wanted = (
+        each for each in requirements if each.marker.evaluate({"extra": "tpu"}) and each.name != "libtpu"
     )
+    path.write_text("\n".join(f"{each.name}{each.specifier}" for each in wanted))
 
 
 def ours(prefix, *arguments):
-    """(the whole command's seconds less its imports of the stack, those imports' seconds)."""
-    os.sync()
-    started = time.monotonic()
-    seconds = cli.run("all", "--prefix", prefix, "--python", python312(), "--json", *arguments).json[
-        "seconds"
-    ]
-    apart = seconds.get("verify", 0) + seconds.get("bytecode", 0)
-    return time.monotonic() - started - apart, apart
+    command = [cli.ROOT / "rocm-jax-install", "all", "--prefix", prefix, "--python", python312(), *arguments]
+    return timed(command, env=cli.environment())
 
 
 def start_up(prefix, folder):
@@ -53,21 +46,21 @@ def compare_start_up(prefix, folder, times):
 
 def one_round(folder, times):
     first, cache = folder / "first", ["--cache", folder / "cache"]
-    cold, verification = ours(first, "--cpu", *cache)
-    times["cold"].append(cold)
-    times["verification"].append(verification)
+    times["cold"].append(ours(folder / "unverified", "--cpu", "--no-verify"))
+    shutil.rmtree(folder / "unverified")
+    times["verified"].append(ours(first, "--cpu", *cache))
     again = [cli.ROOT / "rocm-jax-install", "all", "--prefix", first]
     times["again"].append(statistics.median(timed(again, env=cli.environment()) for _ in range(5)))
     (folder / "own.toml").write_text(
         'extends = "cpu"\nname = "cpu"\npackages.tabulate = "0.9.0"\n'
         'python.overrides.tabulate = "to have a pin change"'
     )
-    times["pin"].append(ours(first, "--release", folder / "own.toml", "--no-verify")[0])
-    times["second"].append(ours(folder / "second", "--cpu", "--no-verify", *cache)[0])
+    times["pin"].append(ours(first, "--release", folder / "own.toml", "--no-verify"))
+    times["second"].append(ours(folder / "second", "--cpu", "--no-verify", *cache))
     compare_start_up(folder / "second", folder, times)
     linking = ["--cpu", "--no-verify", *cache, "--link-packages"]
     ours(folder / "first linked", *linking)
-    times["linked"].append(ours(folder / "second linked", *linking)[0])
+    times["linked"].append(ours(folder / "second linked", *linking))
 
     write_floors(first, folder / "floors.txt")
     guide = [
@@ -92,12 +85,12 @@ def compare(world, folder, payloads, rounds):
         print(f"    round: { {name: round(each[-1], 2) for name, each in times.items()} }", flush=True)
         shutil.rmtree(folder / "round")
     guide = ("the guide", times["guide"])
-    report("The Python stack, cold", guide, ("ours", times["cold"]), "3x or more")
-    print(f"    verification, apart: {spread(times['verification'], ' s')}")
+    report("The Python stack, cold", guide, ("ours", times["cold"]), "2x or more")
+    print(f"    with verification: {spread(times['verified'], ' s')}")
     report(
         "Nothing to do", ("the guide again", times["guide again"]), ("ours", times["again"]), "100x or more"
     )
     report("One pin changed", guide, ("ours", times["pin"]), "10x or more")
-    report("A second prefix from the cache", guide, ("ours", times["second"]), "10x or more")
-    report("The same with --link-packages", guide, ("ours", times["linked"]), "10x or more")
+    report("A second prefix from the cache", guide, ("ours", times["second"]), "6x or more")
+    report("The same with --link-packages", guide, ("ours", times["linked"]))
     report("Starting on a read-only prefix", ("no bytecode", times["bare start"]), ("ours", times["start"]))

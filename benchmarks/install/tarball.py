@@ -2,7 +2,6 @@
 
 import contextlib
 import gzip
-import json
 import os
 import random
 import shlex
@@ -10,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import time
 from pathlib import Path
 
 from measure import report, spread, timed
@@ -61,7 +61,7 @@ def serving(path, *tls):
 
 
 def ours(world, folder, url, authority=None):
-    """(seconds of the rocm stage, flushed to disk; the run's peak memory in MB; its CPU seconds)."""
+    """(the whole command's seconds; its peak memory in MB; its CPU seconds)."""
     with Server(world) as server, Site(world, server, folder / "ours") as site:
         site.install("venv", "--no-verify", release=site.manifest(extra='remove = ["rocm.packages"]'))
         command = [*cli.PROGRAM, "rocm", "--no-verify", "--json", "--prefix", site.prefix]
@@ -69,12 +69,14 @@ def ours(world, folder, url, authority=None):
         command += [*site.mirrors, "--mirror", f"{url}={url}"]
         env = cli.environment({**site.env, "THEROCK_TARBALL": url, "SSL_CERT_FILE": authority})
         os.sync()
+        started = time.monotonic()
         child = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         output = child.stdout.read()
         assert output, child.stderr.read().decode()
         usage = os.wait4(child.pid, 0)[2]
+        seconds = time.monotonic() - started
     shutil.rmtree(folder / "ours")
-    return json.loads(output)["seconds"]["rocm"], usage.ru_maxrss * 1024 / MB, usage.ru_utime + usage.ru_stime
+    return seconds, usage.ru_maxrss * 1024 / MB, usage.ru_utime + usage.ru_stime
 
 
 def guide(folder, url, steps):

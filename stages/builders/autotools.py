@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rocm_jax_install.base.console import Step
+from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.stages.builders.source import BuildSettings, SourceBuild
 from rocm_jax_install.stages.builders.tree import baked_prefix, install_tree
@@ -20,8 +22,17 @@ class AutotoolsBuild(SourceBuild[BuildSettings]):
     installs_tree = True
     build_tools = Needs(("gcc", "make"), scratch_gb=2)
 
+    def fetch(self, context: BuildContext, step: Step) -> None:
+        super().fetch(context, step)
+        project, path = self.project(context, "configure", "configure.ac"), context.tools.env["PATH"]
+        if not (project / "configure").exists() and not shutil.which("autoreconf", path=path):
+            raise Failure(
+                "Its source has no `configure` script, and this host has no autoreconf to make one",
+                hint="Name a release archive that has the script, or ask for autoconf, automake and libtool.",
+            )
+
     def build(self, context: BuildContext, step: Step, out: Path) -> Facts:
-        project, env = self.project(context, "configure", "configure.ac"), self.environment(context)
+        project, env = self.project(context), self.environment(context)
         if not (project / "configure").exists():
             # A repository holds only what makes the script.
             generate = (

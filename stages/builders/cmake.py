@@ -23,12 +23,13 @@ class CMakeBuild(SourceBuild[BuildSettings]):
 
     def fetch(self, context: BuildContext, step: Step) -> None:
         super().fetch(context, step)
+        self.project(context, "CMakeLists.txt")
         pinned, latest = self.release.build.packages, PinTable(version=ANY_VERSION)
         tools = {name: pinned.get(name, latest) for name in ("cmake", "ninja")}
         context.make_build_venv(self, step, tools | self.spec.build_packages)
 
     def build(self, context: BuildContext, step: Step, out: Path) -> Facts:
-        project, env = self.project(context, "CMakeLists.txt"), self.environment(context)
+        project, env = self.project(context), self.environment(context)
         build, cmake = context.folder(self) / "build", context.folder(self) / "venv/bin/cmake"
         options = [f"-DCMAKE_INSTALL_PREFIX={baked_prefix(self.name)}", "-DCMAKE_INSTALL_LIBDIR=lib"]
         options += ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON"]

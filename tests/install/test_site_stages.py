@@ -7,11 +7,13 @@ import subprocess
 import sys
 import sysconfig
 import textwrap
+from pathlib import Path
 
 import pytest
 from uv import find_uv_bin
 
 import cli
+from sites import python312
 from standins import git
 from standins.archives import make_tarball
 
@@ -162,6 +164,17 @@ def test_a_variable_changes_without_a_rebuild_and_a_failed_check_keeps_the_old_e
 
     failed = lab.install("libfabric", tables=[FABRIC_TABLE.replace(', "--enable-tcp"', "")], expect=1)
     assert "no provider is enabled" in failed.stderr and site.generation == working
+
+
+def test_a_source_without_configure_is_refused_before_any_build_if_autoreconf_is_missing(lab, site, server):
+    server.overlay(FABRIC_URL, make_tarball({"configure.ac": "AC_INIT"}))
+    (programs := site.folder / "programs").mkdir()
+    for program in Path("/usr/bin").iterdir():
+        if program.name != "autoreconf":
+            (programs / program.name).symlink_to(program)
+    env = {"PATH": f"{python312().parent}:{programs}"}
+    said = lab.install("libfabric", tables=[FABRIC_TABLE], env=env, expect=1).stderr
+    assert "while fetching" in said and "no autoreconf" in said
 
 
 def test_a_branch_stays_until_update_and_a_missing_requirement_is_named(lab, site):

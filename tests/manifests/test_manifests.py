@@ -134,3 +134,10 @@ def test_any_value_at_any_key_loads_or_is_refused_by_name(tmp_path, key, value):
     else:
         (tmp_path / "again.toml").write_text(manifest.as_toml())
         assert loader.load(str(tmp_path / "again.toml")).release == manifest.release
+
+
+def test_a_variable_may_be_written_as_a_number(tmp_path):
+    (path := tmp_path / "lab.toml").write_text(
+        'extends = "v26.7"\nenvironment.defaults.NCCL_IB_GID_INDEX = 3'
+    )
+    assert loader.load(str(path)).release.environment.defaults["NCCL_IB_GID_INDEX"] == "3"

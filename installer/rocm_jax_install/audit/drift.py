@@ -29,7 +29,7 @@ _CLOCK_SLACK_SECONDS = 2
 
 @dataclass(frozen=True)
 class Drift:
-    """Drift has a `repair`. What is the user's own has none."""
+    """One difference from the record. The user's own additions and edits have no `repair`."""
 
     kind: Kind
     name: str
@@ -68,7 +68,7 @@ class Audit:
         return [*added, *self._checkouts()]
 
     def _command(self, stage: str | None = None) -> str:
-        """A plain run repairs what it can see for itself. Naming a stage forces that one."""
+        """The command that repairs drift: a plain `all`, or --force on the named stage."""
         plain = "manifest" if self.record.partial else "all"
         words = f"{stage} --force" if stage else plain
         return f"rocm-jax-install {words} --prefix {shlex.quote(str(self.prefix.path))}"

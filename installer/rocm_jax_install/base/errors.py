@@ -45,7 +45,7 @@ class Cancelled(BaseException):
 
 
 def from_os_error(error: OSError) -> Failure:
-    """Word an operating-system error for people."""
+    """A Failure with a readable message for an OSError."""
     where = f": {error.filename}" if error.filename else ""
     summary = f"{error.strerror or error}{where}"
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -1,4 +1,4 @@
-"""File operations that leave a whole result or none, wherever the process is killed."""
+"""Atomic file operations: a kill at any moment leaves the whole result or none."""
 
 import contextlib
 import errno

@@ -1,4 +1,4 @@
-"""Runs pieces of work side by side, each once those that it waits for are done."""
+"""Runs tasks in parallel threads, in the order of their dependencies."""
 
 import graphlib
 import queue
@@ -73,7 +73,7 @@ def run_all(tasks: Mapping[str, Task], width: int = 64) -> None:
 
 
 def each(action: Callable[[_T], _R], items: Iterable[_T], width: int = 8) -> list[_R]:
-    """`map`, side by side."""
+    """`map`, in parallel threads."""
     listed, results = list(items), dict[int, _R]()
 
     def task(position: int) -> Task:

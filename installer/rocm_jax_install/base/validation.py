@@ -1,4 +1,4 @@
-"""Words pydantic's validation errors for people."""
+"""Turns pydantic's validation errors into messages that name the key and the fault."""
 
 import re
 from collections.abc import Mapping

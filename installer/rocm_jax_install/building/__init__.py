@@ -1,1 +1,1 @@
-"""What a stage is written against."""
+"""The Stage base class, and the services that a build uses."""

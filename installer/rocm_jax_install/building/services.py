@@ -1,4 +1,4 @@
-"""The primitives, set up for one writer: its scratch folder, cache, downloader, git and uv."""
+"""The services of one install: its scratch folder, cache, downloader, git and uv."""
 
 import contextlib
 import os
@@ -71,7 +71,7 @@ class Services:
 
     @contextlib.contextmanager
     def step(self, stage: str, action: str) -> Iterator[Step]:
-        """Work that is shown, timed and logged under a stage's name, and whose failure names both."""
+        """Show, time and log a step of a stage. A failure then names the stage and the step."""
         log, started = self.prefix.logs / f"{stage}.log", time.monotonic()
         try:
             with console.step(stage, action, log) as step:

@@ -1,4 +1,4 @@
-"""What a stage is. Stages describe and build; only the assembler decides what a generation holds."""
+"""The base class of stages. A stage describes and builds; only the assembler writes a generation."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -165,7 +165,7 @@ class Stage(Generic[S]):
             + ("" if pin.dependencies else " alone")
             for name, pin in self.pins().items()
         }
-        return {**self.description.settings, **pins}
+        return {**pins, **self.description.settings}
 
     def fitting_inputs(self) -> Iterator[Inputs]:
         """The inputs of every build that would serve, the best first."""
@@ -188,7 +188,7 @@ class RoutedStage(Stage[S]):
         return state.route
 
     def choose_route(self, earlier: StageState | None, *, reconsider: bool) -> Route:
-        """Without the network. A route that is not `confirmed` goes to `confirm_route` before any work."""
+        """Choose offline. A route that is not `confirmed` goes to `confirm_route` before any work."""
         raise NotImplementedError
 
     def confirm_route(self, downloader: "Downloader") -> Route:

@@ -52,7 +52,7 @@ def _on_nodes(nodes: "Nodes", first_word: str, options: dict[str, Any]) -> None:
         raise Failure(
             f"The install failed on {len(spread.failed)} of {nodes.count} nodes",
             details=grouped(spread.failed),
-            hint="Mend them and run this again; the others have nothing left to do.",
+            hint="Fix them and run this again; the others have nothing left to do.",
         )
     if not (options["dry_run"] or prefix.current.exists()):
         console.say(f"To start jobs from this machine, install the bundle in {prefix.path} here too.")

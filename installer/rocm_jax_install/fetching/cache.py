@@ -1,4 +1,4 @@
-"""Files by their digest, and small notes that say which file answers which question.
+"""The download and build cache: files by their digest, and notes that map a key to a digest.
 
 The prefix has its own cache; --cache adds a shared one. Writers need no lock, because each file appears by
 rename. A bundle is a subset of a cache.

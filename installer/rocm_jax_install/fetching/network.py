@@ -20,7 +20,7 @@ _GONE = (403, 404, 410)
 
 
 class Gone(Failure):
-    """The server answers, and does not have the file."""
+    """The server answered, and does not have the file."""
 
 
 def local_path(url: str) -> Path | None:
@@ -52,11 +52,11 @@ class Network:
             self._session.mount(scheme, HTTPAdapter(max_retries=retry, pool_maxsize=64))
 
     def route(self, url: str) -> str:
-        """Where a URL really leads."""
+        """The URL after the mirror rules."""
         return mirrors.rewrite(url, self.rules)
 
     def learn_credentials(self, url: str) -> None:
-        """An index's credentials also open its files, whose URLs carry none."""
+        """Use an index's credentials for its files too, whose URLs carry none."""
         parts = urlsplit(url)
         if parts.username:
             origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"

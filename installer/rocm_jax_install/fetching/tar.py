@@ -74,7 +74,7 @@ class Reader:
         return Member(found.name, kind, size, bool(found.mode & 0o100), float(found.mtime), found.linkname)
 
     def content(self) -> Iterator[memoryview]:
-        """That of the latest member."""
+        """The content of the member that was yielded last."""
         return self._views(self._content_end - self._position)
 
     def _advance(self, size: int, ahead: int = 0) -> None:

@@ -12,7 +12,7 @@ _FLUSH_AFTER = 32 * MIB
 
 
 def send_on(descriptor: int, before: int, now: int) -> None:
-    """For a file that has just grown: start each whole stretch on its way, and free those that have arrived.
+    """For a growing file: start writing its full chunks to disk, and drop written ones from the page cache.
 
     Tens of GB would otherwise push everyone's files out of memory.
     """

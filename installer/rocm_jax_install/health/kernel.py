@@ -16,7 +16,7 @@ _SMALL_SHARED_MEMORY_KB = 64 * 1024
 
 
 def iommu_mode(machine: Machine) -> str | None:
-    """None where nothing tells."""
+    """None if it cannot be found out."""
     words = machine.read("proc/cmdline").split()
     default_domain = machine.read("sys/kernel/iommu_groups/0/type")
     if default_domain == "identity" or {"iommu=pt", "iommu.passthrough=1"} & {*words}:

@@ -16,7 +16,7 @@ _OWN_COMMAND = re.compile(r"`rocm-jax-install (?!run|doctor)[^`]+")
 
 
 def _fix(finding: Finding, examination: Examination) -> str | None:
-    """Our own commands gain the prefix, so that they can be pasted."""
+    """Add --prefix to our own commands, so that they can be pasted."""
     if finding.missing and not finding.fix:
         return f"Have it installed: `{system.distribution().install_line([finding.missing])}`."
     if finding.fix and (generation := examination.subject.generation):

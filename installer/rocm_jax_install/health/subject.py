@@ -1,4 +1,4 @@
-"""What the host is to be fit for, and what an install's own preflight says about that."""
+"""Chooses the release or environment that the host is checked against, and runs its preflight."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,1 +1,1 @@
-"""What this machine is and has."""
+"""Detects this machine's GPUs, Python, tools and resources."""

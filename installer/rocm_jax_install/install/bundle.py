@@ -66,7 +66,7 @@ def _oldest_glibc(target: Target, record: Installed, names: list[str]) -> str:
 
 
 def _gather(work: BuildContext, record: Installed, step: Step) -> bool:
-    """Use from the cache all that an offline install will ask of it. Returns whether Python is part."""
+    """Collect the cache files that an offline install needs. Returns whether Python is among them."""
     target, tools = work.target, work.tools
     resolved = lock.read(work.generation.lock_path)
     archives = {each.name: each.url for each in record.packages if each.origin == "archive" and each.url}

@@ -92,7 +92,7 @@ def _entries_of(generation: Generation) -> Iterator[str]:
 
 
 def find_garbage(prefix: Prefix, user: Mapping[str, str], *, keep: int, cache: bool) -> Garbage:
-    """Checkouts, logs and a shared cache are never garbage."""
+    """What `clean` deletes. Checkouts, logs and a shared cache are never part of it."""
     active = prefix.active()
     others = [each for each in prefix.generations() if each != active]
     usable = [each for each in others if not obstacle(prefix, each)]

@@ -1,4 +1,4 @@
-"""Settles the choices that need the network: the interpreter, frozen refs, stages' routes."""
+"""Looks up what needs the network: the interpreter, the commits of branches, stages' routes."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""All that comes before an install takes the prefix's lock. A run with nothing to do loads no more."""
+"""Planning and preflight, before the prefix is locked. A run with nothing to do imports no more."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""From a request to a target. A flag beats a variable, which beats what the prefix remembers."""
+"""Turns flags, variables and remembered choices into a target, in that order of precedence."""
 
 import os
 from collections.abc import Mapping
@@ -67,7 +67,7 @@ class Request:
 
     @property
     def named(self) -> set[str]:
-        """The stages that are spelt out, `all` apart."""
+        """The stages named on the command line, without `all`."""
         words = {"te" if word == TE_SOURCE else word for word in self.words if word != "all"}
         return words | ({"te"} if self.te_from_source is not None else set())
 
@@ -88,7 +88,7 @@ def load_manifest(request: Request, baseline: Installed | None) -> tuple[Manifes
 def _source_variables(
     prefix: Prefix, user: Mapping[str, str], remembered: Mapping[str, str]
 ) -> dict[str, str]:
-    """An empty value makes the prefix forget."""
+    """An empty value removes the remembered one."""
     values = {**remembered, **{name: user[name] for name in SOURCE_VARIABLES if name in user}}
     if (tarball := values.get("THEROCK_TARBALL")) and "://" not in tarball:
         values["THEROCK_TARBALL"] = Path(tarball).resolve().as_uri()
@@ -196,7 +196,7 @@ def choose(
     baseline: Installed | None,
     user: Mapping[str, str],
 ) -> Target:
-    """`baseline` is what stands until the request says otherwise: the active generation, or a bundle's."""
+    """`baseline` gives the defaults: it is the active generation's record, or a bundle's."""
     prefix, release = request.prefix, manifest.release
     stages, tensorflow = _stages(request, release, baseline)
     prefix.check_name(release.platform)

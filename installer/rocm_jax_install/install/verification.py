@@ -37,7 +37,7 @@ def devices(record: Installed, user: Mapping[str, str]) -> tuple[list[str], str 
 
 
 def is_due(record: Installed, user: Mapping[str, str]) -> bool:
-    """Whether verifying here could tell more than the record does."""
+    """Whether verifying on this host could complete an unverified record."""
     status = record.verification.status
     never_tried = record.verification.time is None
     return status == "failed" or (status == "unverified" and (never_tried or bool(devices(record, user)[0])))
@@ -145,7 +145,7 @@ def verify(
 
 
 def with_result(record: Installed, result: Verification) -> Installed:
-    """A look from a node without GPUs does not undo what a GPU node has proved or disproved."""
+    """A result from a node without GPUs does not replace one from a node with them."""
     earlier = record.verification
     computed = any(check.name == "backend" and check.status != "skipped" for check in earlier.checks)
     return (

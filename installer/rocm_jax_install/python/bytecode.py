@@ -14,7 +14,7 @@ from rocm_jax_install.env.activation import inside
 from rocm_jax_install.state.prefix import Generation
 
 _IMPORT_EACH = Path(__file__).parent.parent / "env/import_each.py"
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 
 
 def _same_file(first: str, second: str) -> bool:
@@ -58,6 +58,4 @@ def warm_up(generation: Generation, modules: list[str], env: Mapping[str, str], 
         generation.env_script, ["env", "JAX_PLATFORMS=cpu", "python", "-I", str(_IMPORT_EACH), *modules]
     )
     quiet = {**env, "DECOUPLE_GCLOUD": "TRUE"}
-    process.run(
-        command, env=quiet, cwd=Path(env["TMPDIR"]), step=step, timeout=_PATIENCE_SECONDS, check=False
-    )
+    process.run(command, env=quiet, cwd=Path(env["TMPDIR"]), step=step, timeout=_TIMEOUT_SECONDS, check=False)

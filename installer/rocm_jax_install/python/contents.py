@@ -34,7 +34,7 @@ def claims_of(distributions: Collection[Distribution]) -> Claims:
 
 
 def claims_in(records: Iterable[tuple[str, Iterable[list[str]]]]) -> Claims:
-    """Who lists each file. Files without a hash, such as the RECORDs themselves, are left out."""
+    """The distributions that list each file. Files without a hash, such as RECORDs, are left out."""
     claims: Claims = collections.defaultdict(list)
     for owner, rows in records:
         for row in rows:

@@ -1,4 +1,4 @@
-"""What the stages want of the one resolution, and the files in which upstream states it."""
+"""The Python requirements of the stages, and parsers for upstream's requirements files."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The one resolution: uv chooses the versions, and we choose and vouch for each file."""
+"""Resolves all Python packages together: uv chooses the versions, and we each file and its digest."""
 
 import fnmatch
 import re
@@ -98,7 +98,7 @@ class Resolver:
         self._manifest, self._python, self._uv, self._downloader = manifest, python, uv, downloader
 
     def _usable(self, candidate: Lock | None, question: Question) -> bool:
-        """A lock serves again if its files are all at hand; its URLs may be those of an old mirror."""
+        """A cached lock is reused only if all its files are cached, as its URLs may be an old mirror's."""
         return (
             candidate is not None
             and candidate.key == question.key

@@ -1,4 +1,4 @@
-"""Calls our own uv, with settings that come from us alone."""
+"""Runs the bundled uv, ignoring the user's uv configuration."""
 
 from collections.abc import Mapping
 from pathlib import Path

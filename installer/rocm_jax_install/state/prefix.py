@@ -155,7 +155,7 @@ class Prefix:
 
     @property
     def identity(self) -> str:
-        """Names this user's work on this prefix from this host: its scratch folder and its processes."""
+        """An id for this user, prefix and host. It names the scratch folder and marks child processes."""
         return f"{os.getuid()}-{files.key_of([str(self.path), os.uname().nodename])[:10]}"
 
     def generation(self, number: int) -> Generation:
@@ -209,7 +209,7 @@ class Prefix:
             )
 
     def check_writable(self, *, by_trying: bool = True) -> None:
-        """Trying also shows what the permissions do not: a squashed root, or a file system like /proc."""
+        """Write a test file, as permissions do not show NFS root squashing or a file system like /proc."""
         writable = files.can_write(self.path)
         if writable and by_trying and not self.state_path.exists():
             trial = files.temporary_name(files.nearest_existing(self.path) / "trial")

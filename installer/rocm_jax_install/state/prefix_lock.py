@@ -18,7 +18,7 @@ def _holder_file(prefix: Prefix) -> Path:
 
 
 def holder(prefix: Prefix) -> str | None:
-    """Who is writing, or was when they were killed."""
+    """The process that holds the lock, or held it when it was killed."""
     try:
         return _holder_file(prefix).read_text(errors="replace").strip()
     except OSError:
@@ -46,19 +46,19 @@ def writing(prefix: Prefix) -> Iterator[None]:
     prefix.path.mkdir(parents=True, exist_ok=True)
     # Where there is no flock, as on some Lustre mounts, filelock falls back to the file's existence.
     lock = filelock.FileLock(prefix.path / ".lock")
-    patience = 0.3
+    timeout = 0.3
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         while not lock.is_locked:
             try:
-                lock.acquire(timeout=patience)
+                lock.acquire(timeout=timeout)
             except filelock.Timeout:
                 console.say(
                     f"Waiting for another install in {prefix.path}: {holder(prefix) or 'starting up'}"
                 )
                 if isinstance(lock, filelock.SoftFileLock):
                     console.say(f"If that process is gone, delete {lock.lock_file}.")
-                patience = _REMINDER_SECONDS
+                timeout = _REMINDER_SECONDS
     try:
         if holder(prefix) and (count := process.stop_strays(prefix.identity)):
             console.say(f"Stopped {count} processes that a killed install left running.")
