@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,9 +14,7 @@ from rocm_jax_install.building.stage import Description, Provided
 from rocm_jax_install.host import resources
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.record import Component
-from rocm_jax_install.manifests.schema import (
-    Source,
-)
+from rocm_jax_install.manifests.schema import Source
 from rocm_jax_install.stages.builders.wheel import only_wheel
 from rocm_jax_install.stages.rocm import relocation
 from rocm_jax_install.stages.tf_cpu_fix import TensorFlowWheel
@@ -27,6 +26,18 @@ if TYPE_CHECKING:
 
 
 _WHEELS = "bazel-bin/tensorflow/tools/pip_package/wheel_house"
+
+
+def _download_hosts(source: Path) -> list[str]:
+    """The hosts of the quoted URLs in the files that declare Bazel's external repositories."""
+    patterns = (
+        "WORKSPACE",
+        "tensorflow/workspace*.bzl",
+        "third_party/**/workspace.bzl",
+        "third_party/repo.bzl",
+    )
+    texts = (path.read_text(errors="replace") for pattern in patterns for path in source.glob(pattern))
+    return sorted({host for text in texts for host in re.findall(r'(?m)^[^#\n]*?"https?://([\w.-]+)/', text)})
 
 
 class TensorFlowSource(TensorFlowWheel):
@@ -73,6 +84,11 @@ class TensorFlowSource(TensorFlowWheel):
         (folder / "distdir").mkdir(exist_ok=True)
         if self.release.fixups.llvm_archive and self.spec.llvm_repository:
             self._facts |= llvm_archive.provide(context, self.spec.llvm_repository, folder, step)
+        hosts = ", ".join(_download_hosts(folder / "source")) or "the hosts that its rules name"
+        step.note(
+            f"Bazel downloads itself and TensorFlow's dependencies, past any --mirror, from {hosts} and "
+            "what those name in turn. Without a way there, use `all tf_cpu_fix` or a bundle."
+        )
 
     def build(self, context: BuildContext, step: Step, out: Path) -> Facts:
         folder = context.folder(self)

@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 from .child import Exit, run, run_python
 from .report import GPU_TAKEN, CheckResult, Report
@@ -27,20 +26,24 @@ def check_imports(spec: Spec, report: Report) -> list[str]:
     """
     with ThreadPoolExecutor(spec.imports_at_once) as pool:
         started = {module: pool.submit(check_import, spec, module) for module in spec.imports}
+        pair = {"jax", "tensorflow"}
+        together = pool.submit(check_tensorflow_after_jax, spec) if pair <= started.keys() else None
         imported = [
             module
             for module, outcome in started.items()
             if report.check(f"import {module}", outcome.result).status == "passed"
         ]
-    if {"jax", "tensorflow"} <= set(imported):
-        report.check("tensorflow after jax", partial(check_tensorflow_after_jax, spec))
+        if together and pair <= set(imported):
+            report.check("tensorflow after jax", together.result)
     return imported
 
 
 def import_in_worker(spec: Spec, *modules: str) -> Exit:
     # Keras and Matplotlib write to the home folder when they are imported.
     variables = {"HOME": os.getcwd()} | ({} if spec.compute else {"JAX_PLATFORMS": "cpu"})
-    return run_python("-c", f"import os, {', '.join(modules)}; os._exit(0)", variables=variables)
+    # Imports make millions of objects and little garbage, so collecting only costs time.
+    code = f"import gc, os; gc.disable(); import {', '.join(modules)}; os._exit(0)"
+    return run_python("-c", code, variables=variables)
 
 
 def check_import(spec: Spec, module: str) -> CheckResult:

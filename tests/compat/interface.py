@@ -117,7 +117,10 @@ def functions_and_classes():
     found = {}
     for each in pkgutil.walk_packages(rocm_jax_install.__path__, "rocm_jax_install."):
         # These are scripts for another Python.
-        if not any(part in each.name for part in ("._", ".probe", ".describe_python", ".import_each")):
+        if not any(
+            part in each.name
+            for part in ("._", ".probe", ".describe_python", ".import_each", ".compile_imports")
+        ):
             found[each.name] = {
                 name: _parameters(thing)
                 for name, thing in vars(importlib.import_module(each.name)).items()

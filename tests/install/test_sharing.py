@@ -17,7 +17,8 @@ from users import needs_root
 
 def test_a_second_prefix_compiles_and_downloads_nothing(site, server):
     cache = site.folder / "shared"
-    site.install("all", "--cache", cache)
+    said = site.install("all", "--cache", cache).stderr
+    assert said.index("past any --mirror, from github.com and") < said.index("tf_source: building")
     builds, requests = site.control.names(), len(server.requests)
     server.move_branch("ROCm/tensorflow-upstream", "upstream-v2.21.0")
     second = site.beside("second")

@@ -54,8 +54,8 @@ class Control:
                     os.kill(pid, signal.SIGKILL)
 
     def set(self, name, action):
-        """Make a build `fail`, `oom`, `sleep N` or `hang`, until `clear`."""
-        if name not in BUILDS or action.split()[0] not in ("fail", "oom", "sleep", "hang"):
+        """Make a build `fail`, `oom`, `sleep N`, `wait` or `hang`, until `clear`."""
+        if name not in BUILDS or action.split()[0] not in ("fail", "oom", "sleep", "wait", "hang"):
             raise ValueError(f"cannot make {name!r} {action!r}")
         (self.folder / name).write_text(action)
 

@@ -148,7 +148,8 @@ class GitHub:
         wheel = tensorflow_wheel("tensorflow_cpu", "2.21.0", "source", "cp312-cp312-linux_x86_64")
         files = tree("build") | {
             ".bazelversion": "7.7.0\n",
-            LLVM_PINS: f'def repo(name):\n    LLVM_COMMIT = "{commit}"\n    LLVM_SHA256 = "{digest}"\n',
+            LLVM_PINS: f'def repo(name):\n    LLVM_COMMIT = "{commit}"\n    LLVM_SHA256 = "{digest}"\n'
+            f'    # "https://comment.example/"\n    urls = tf_mirror_urls("{LLVM_ARCHIVE}")\n',
             f"tensorflow/tools/pip_package/{wheel.filename}": wheel.data,
         }
         self.single("ROCm/tensorflow-upstream", "upstream-v2.21.0", files, moved_on=False)

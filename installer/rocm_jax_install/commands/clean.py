@@ -3,27 +3,64 @@ import contextlib
 import click
 
 from rocm_jax_install.base import console, files
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.text import format_size
-from rocm_jax_install.commands._options import find_prefix, json_option, prefix_option
+from rocm_jax_install.commands._options import absolute, find_prefix, json_option, prefix_option
 from rocm_jax_install.env.child_env import user_variables
 from rocm_jax_install.install import generations
 from rocm_jax_install.state import prefix_lock
 
 
-@click.command("clean", short_help="Delete old generations and unused builds.")
+@click.command("clean", short_help="Delete old generations, or prune a shared cache.")
 @prefix_option
 @click.option(
     "--keep", type=click.IntRange(0), default=0, metavar="N", help="Keep N generations beside the active one."
 )
 @click.option("--downloads", is_flag=True, help="Also empty the prefix's own cache.")
+@click.option(
+    "--cache",
+    metavar="DIR",
+    type=click.Path(),
+    help="Show what fills this shared cache, instead of a prefix.",
+)
+@click.option(
+    "--unused-days",
+    type=click.FloatRange(1),
+    metavar="N",
+    help="Delete from the cache what N days left unused.",
+)
+@click.option("--max-size", metavar="SIZE", help="Shrink the cache to SIZE, such as 200GB.")
 @click.option("--dry-run", is_flag=True, help="Only show what would go.")
 @json_option
-def command(prefix: str | None, keep: int, downloads: bool, dry_run: bool, as_json: bool) -> None:
+def command(
+    prefix: str | None,
+    keep: int,
+    downloads: bool,
+    dry_run: bool,
+    as_json: bool,
+    cache: str | None = None,
+    unused_days: float | None = None,
+    max_size: str | None = None,
+) -> None:
     """Delete the generations that are not active, the builds that only they use, and scratch.
 
     Jobs on other nodes are invisible from here, so first let those that use an old generation end.
     Checkouts are yours, and are never deleted.
+
+    With --cache, it lists a shared cache, and with a limit prunes it, the least recently used first.
+    That is safe while others install.
     """
+    if cache:
+        if prefix or keep or downloads:
+            raise BadInput(
+                "--cache does not go with --prefix, --keep or --downloads", hint="Clean each by itself."
+            )
+        from rocm_jax_install.commands._cache import clean_cache
+
+        clean_cache(absolute(cache), unused_days, max_size, dry_run=dry_run, as_json=as_json)
+        return
+    if unused_days or max_size:
+        raise BadInput("--unused-days and --max-size need --cache DIR")
     place = find_prefix(prefix, changes_it=True)
     if not place.state_path.exists():
         place.check_ours()

@@ -54,6 +54,7 @@ MOVED = {
     "prefix": "state.prefix",
     "prefix:Memory": "state.prefix:StateFile",
     "process": "base.process",
+    "python.bytecode:warm_up": "compat.replaced:warm_up",
     "redact": "base.redact",
     "runner": "install.runner",
     "runner:Outcome": "install.preparation:InstallResult",

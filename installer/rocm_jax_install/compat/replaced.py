@@ -8,6 +8,7 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from rocm_jax_install.base.console import Step
 from rocm_jax_install.building import target as building
 from rocm_jax_install.cluster import transport
 from rocm_jax_install.cluster.hosts import Nodes
@@ -15,10 +16,13 @@ from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.launchers.slurm import Slurm
 from rocm_jax_install.cluster.launchers.ssh import Ssh
 from rocm_jax_install.fetching.download import Downloader
+from rocm_jax_install.host import resources
 from rocm_jax_install.manifests.record import Installed, Route
 from rocm_jax_install.manifests.release import release_model
 from rocm_jax_install.manifests.stage_names import built_in_stages
+from rocm_jax_install.python import bytecode
 from rocm_jax_install.stages import te
+from rocm_jax_install.state.prefix import Generation
 
 
 def in_allocation(user: Mapping[str, str]) -> bool:
@@ -94,3 +98,7 @@ def choose_route(target: building.Target, baseline: Installed | None, *, reconsi
 
 def confirm_route(target: building.Target, downloader: Downloader) -> Target:
     return _with_route(target, te.TransformerEngine(target).confirm_route(downloader))
+
+
+def warm_up(generation: Generation, modules: list[str], env: Mapping[str, str], step: Step) -> None:
+    bytecode.compile_imports(generation, modules, resources.jobs_that_fit(), env, step)

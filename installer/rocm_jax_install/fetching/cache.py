@@ -1,6 +1,6 @@
 """The download and build cache: files by their digest, and notes that map a key to a digest.
 
-The prefix has its own cache; --cache adds a shared one. Writers need no lock, because each file appears by
+The prefix has its own cache; --cache adds a shared one. Writing needs no lock, because each file appears by
 rename. A bundle is a subset of a cache.
 """
 
@@ -9,17 +9,23 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rocm_jax_install.base import console, files
-from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base import console, files, process
+from rocm_jax_install.base.errors import BadInput, Cancelled
 from rocm_jax_install.manifests.record import Versioned, read_stored
 
 
 class Note(Versioned):
     sha256: str | None = None
     facts: dict[str, str] = {}
+
+
+def mark_used(folder: Path) -> None:
+    """For `clean --cache`. A folder's time, since only its owner may set a file's, and atime is often off."""
+    with contextlib.suppress(OSError):
+        os.utime(folder)
 
 
 class Cache:
@@ -63,6 +69,7 @@ class Cache:
 
     def use(self, path: Path) -> Path:
         """Note that a file has been found to match its digest."""
+        mark_used(path.parent)
         self.used[f"files/{path.parent.name}/{path.name}"] = path
         self._sound.add(path)
         self._damaged.discard(path)
@@ -77,6 +84,7 @@ class Cache:
     def file(self, sha256: str | None) -> Path | None:
         """The file with this digest, checked."""
         for path in self.copies(sha256) if sha256 else ():
+            mark_used(path.parent)
             if path in self._sound or files.sha256_of(path) == sha256:
                 return self.use(path)
             self.evict(path)
@@ -133,6 +141,28 @@ class Cache:
         note = self.note(kind, key)
         path = self.file(note.sha256) if note else None
         return (path, note.facts) if note and path else None
+
+    @contextlib.contextmanager
+    def building(self, kind: str, key: object, on_wait: Callable[[], None]) -> Iterator[None]:
+        """Wait while another install makes this entry of a shared cache, or until that one dies."""
+        import filelock
+
+        with contextlib.ExitStack() as stack:
+            if self.shares and files.has_flock(self.writable):
+                path = self.folder("partial") / f"{kind}-{files.key_of(key)}.lock"
+                lock, waited = filelock.UnixFileLock(path, mode=self.writable.stat().st_mode & 0o666), False
+                while not lock.is_locked:
+                    try:
+                        stack.enter_context(lock.acquire(blocking=False))
+                    except filelock.Timeout:
+                        if not waited:
+                            on_wait()
+                        waited = True
+                        if process.cancelled.wait(0.5):
+                            raise Cancelled from None
+                    except PermissionError:
+                        break
+            yield
 
     @contextlib.contextmanager
     def keeping(

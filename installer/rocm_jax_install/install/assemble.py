@@ -82,7 +82,7 @@ class Assembler:
                 graph[f"fetch {name}"] = Task(functools.partial(self._fetch, action))
                 after = [*fetches, *needs] if compiles else [f"fetch {name}"]
                 graph[f"make {name}"] = Task(
-                    functools.partial(self._build, action), after, exclusive=compiles
+                    functools.partial(self._build_once, action), after, exclusive=compiles
                 )
             elif action.verb == "restore":
                 graph[f"make {name}"] = Task(functools.partial(self._restore, action))
@@ -120,6 +120,21 @@ class Assembler:
                 self._work.open_folder(action.stage, step, afresh=action.forced)
             action.stage.fetch(self._work, step)
 
+    def _build_once(self, action: Action) -> None:
+        """Of the installs that share a cache, one compiles. The others wait, and take its build."""
+        stage, cache, inputs = action.stage, self._tools.cache, action.stage.inputs()
+        if action.forced or not (stage.compiles and cache.shares):
+            self._build(action)
+            return
+        notice = f"{stage.name}: waiting for another install to build it; `{stage.name} --force` does not."
+        with cache.building(stage.name, inputs, lambda: console.say(notice)):
+            if cache.find(stage.name, inputs):
+                self._restore(replace(action, cached=inputs))
+                files.discard(self._work.folder(stage))
+            else:
+                self._build(action)
+                self._share(action)
+
     def _build(self, action: Action) -> None:
         stage, work = action.stage, self._work
         inputs = stage.inputs()
@@ -152,7 +167,10 @@ class Assembler:
             # A real folder in the generation, so that $ORIGIN reaches its neighbours.
             files.link_tree(entry.tree, self._generation.path / stage.name)
         stage.place(self._work, entry)
-        cache = self._tools.cache
+        self._share(action)
+
+    def _share(self, action: Action) -> None:
+        stage, entry, cache = action.stage, self._entries[action.stage.name], self._tools.cache
         if (
             entry
             and stage.compiles
@@ -183,11 +201,33 @@ def inherit(work: BuildContext, record: Installed, made: Installed, *, packages:
         )
 
 
+def _bytecode_key(work: BuildContext, made: Installed) -> object:
+    digests = sorted(package.sha256 or package.name for package in made.packages)
+    return {"python": work.target.python.abi, "packages": digests, "imports": made.imports}
+
+
 def write_bytecode(work: BuildContext, made: Installed) -> None:
-    """For a generation that is not verified, and so has imported nothing yet."""
-    if made.imports:
-        with work.tools.step("bytecode", "importing the main modules once") as step:
-            bytecode.warm_up(work.generation, made.imports, work.tools.env, step)
+    if not made.imports:
+        return
+    tools, generation = work.tools, work.generation
+    cached = tools.cache.find("bytecode", _bytecode_key(work, made))
+    with tools.step("bytecode", "taking it from the cache" if cached else "compiling") as step:
+        if cached:
+            bytecode.unpack(cached[0], generation)
+        # A checkout lies outside the venv, and so is not in the cache's copy.
+        if not cached or any(package.origin == "editable" for package in made.packages):
+            bytecode.compile_imports(generation, made.imports, work.jobs, tools.env, step)
+
+
+def share_bytecode(work: BuildContext, made: Installed) -> None:
+    """Best called after verification, whose imports add what following import statements missed."""
+    cache, key = work.tools.cache, _bytecode_key(work, made)
+    if made.imports and cache.shares and not cache.shared_has("bytecode", key):
+        with (
+            work.tools.step("bytecode", "sharing it"),
+            cache.keeping("bytecode", key, "bytecode.zip") as path,
+        ):
+            bytecode.pack(work.generation, path)
 
 
 def _report_left_checkouts(work: BuildContext, record: Installed) -> None:

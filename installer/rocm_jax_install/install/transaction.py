@@ -1,11 +1,13 @@
 """The steps of an install that need the prefix's lock. runner.py puts them in order."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from rocm_jax_install.base import console, files
+from rocm_jax_install.base import console, files, tasks
 from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.tasks import Task
 from rocm_jax_install.building.build_context import BuildContext
 from rocm_jax_install.building.services import Services
 from rocm_jax_install.env import child_env
@@ -64,6 +66,8 @@ class Transaction:
     def __init__(self, request: Request, planned: Plan, tools: Services, bundle: "Bundle | None") -> None:
         self._request, self._planned, self._tools, self._bundle = request, planned, tools, bundle
         self._prefix, self._active = request.prefix, planned.active
+        # Set if this run made its bytecode, rather than linking the last generation's.
+        self._compiled: BuildContext | None = None
 
     def look_up(self) -> Plan:
         """The final plan, once the network, or the bundle, has settled what the first one left open."""
@@ -118,14 +122,20 @@ class Transaction:
         record = assemble.Assembler(final, context).assemble(previous, parent=parent, afresh=request.update)
         if not self.gained_nothing(final, record):
             has_bytecode = active and assemble.inherit(context, active, record, packages=request.carry_over)
-            if not (has_bytecode or request.verify):
-                assemble.write_bytecode(context, record)
+            if not has_bytecode:
+                self._compiled = context
+                # The disk can write the packages meanwhile, which shortens the flush before the switch.
+                flush = functools.partial(files.flush_file_system, generation.path)
+                compile_all = functools.partial(assemble.write_bytecode, context, record)
+                tasks.run_all({"flush": Task(flush), "bytecode": Task(compile_all)})
         return record
 
     def verify(self, generation: Generation, record: Installed) -> Installed:
         return _verified(self._request, generation, record, self._tools) if self._request.verify else record
 
     def switch_to(self, generation: Generation, record: Installed) -> InstallResult:
+        if self._compiled:
+            assemble.share_bytecode(self._compiled, record)
         with self._tools.step("manifest", f"making generation {generation.number} the active one"):
             files.flush_file_system(generation.path)
             record.write(generation.record_path)

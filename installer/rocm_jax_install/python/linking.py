@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rocm_jax_install.base import console, files
-from rocm_jax_install.fetching.cache import Cache
+from rocm_jax_install.fetching.cache import Cache, mark_used
 from rocm_jax_install.python import contents
 
 _RECORD = re.compile(r"[^/]+\.dist-info/RECORD")
@@ -36,6 +36,7 @@ def shared_folder(cache: Cache, prefix: Path) -> Path | None:
     if reason := _obstacle(cache, folder, prefix):
         console.warn(f"--link-packages has no effect: {reason}")
         return None
+    mark_used(folder)
     return folder
 
 

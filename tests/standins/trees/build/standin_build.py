@@ -50,6 +50,10 @@ def begin(name, objects, output, argv):
             sys.exit("g++: fatal error: Killed signal terminated program cc1plus\ncompilation terminated.")
         case ["sleep", seconds]:
             time.sleep(float(seconds))
+        case ["wait"]:
+            write_pid(name, os.getpid())
+            while order.exists():
+                time.sleep(0.05)
         case ["hang"]:
             hang(name, Path(output).absolute())
 
