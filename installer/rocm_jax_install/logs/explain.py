@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -54,11 +54,28 @@ class Diagnosis:
     last_step: int | None = None
 
 
-@dataclass(frozen=True)
-class _Log:
-    name: str
-    scan: Scan
-    rank: int | None = None
+class Log:
+    """One log. A caller that needs its text too takes `blocks()`, then gives the Log to `judge`: one pass."""
+
+    def __init__(self, source: Path | str) -> None:
+        self.name = "stdin" if str(source) == STDIN else str(source)
+        own = re.match(r"rank-(\d+)\.log", Path(source).name)
+        self.rank = int(own[1]) if own else _rank_of(Path(source))
+        self.scan = Scan()
+        self._unread = read_blocks(source)
+
+    def blocks(self) -> Iterator[str]:
+        """The blocks of `read_blocks` that have not been read yet."""
+        for block in self._unread:
+            self.scan.feed(block)
+            yield block
+
+    def read(self) -> "Log":
+        """Scan whatever is left."""
+        for _ in self.blocks():
+            pass
+        self.scan.finish()
+        return self
 
 
 def explain(paths: Iterable[Path | str]) -> list[LogFinding]:
@@ -68,9 +85,9 @@ def explain(paths: Iterable[Path | str]) -> list[LogFinding]:
 
 def explain_lines(lines: Iterable[str], name: str = "output") -> list[LogFinding]:
     """The findings in lines that are already in memory, such as the tail of a failed command."""
-    scan = Scan()
-    scan.feed("".join(line.rstrip("\r\n") + "\n" for line in lines))
-    return _merged(_conclude([_Log(name, scan)]))
+    log = Log(name)
+    log.scan.feed("".join(line.rstrip("\r\n") + "\n" for line in lines))
+    return _merged(_conclude([log]))
 
 
 def add_causes(problem: Problem) -> None:
@@ -84,7 +101,7 @@ def diagnose(paths: Iterable[Path | str]) -> Diagnosis:
     findings: list[LogFinding] = []
     files, lines, steps = [], 0, []
     for job in _jobs(paths):
-        logs = [_read(source) for source in job]
+        logs = [Log(source).read() for source in job]
         findings += _conclude(logs)
         files += [log.name for log in logs]
         lines += sum(log.scan.lines for log in logs)
@@ -135,15 +152,7 @@ def _rank_of(path: Path) -> int | None:
     return int(found[1]) if found else None
 
 
-def _read(source: Path | str) -> _Log:
-    scan = Scan()
-    for block in read_blocks(source):
-        scan.feed(block)
-    scan.finish()
-    return _Log("stdin" if str(source) == STDIN else str(source), scan, _rank_of(Path(source)))
-
-
-def _conclude(logs: Sequence[_Log]) -> list[LogFinding]:
+def _conclude(logs: Sequence[Log]) -> list[LogFinding]:
     """What the logs of one job add up to."""
     facts = {id for log in logs for id, _ in log.scan.sightings}
     findings = [finding for log in logs for finding in _sighted(log, facts)]
@@ -158,7 +167,7 @@ def _conclude(logs: Sequence[_Log]) -> list[LogFinding]:
     return findings
 
 
-def _sighted(log: _Log, facts: set[str]) -> Iterable[LogFinding]:
+def _sighted(log: Log, facts: set[str]) -> Iterable[LogFinding]:
     for (_, title), seen in log.scan.sightings.items():
         signature = seen.signature
         survived = _trained_after(log, seen.last_line, seen.ranks)
@@ -180,7 +189,7 @@ def _sighted(log: _Log, facts: set[str]) -> Iterable[LogFinding]:
             )
 
 
-def _unknown(log: _Log) -> LogFinding | None:
+def _unknown(log: Log) -> LogFinding | None:
     traceback = log.scan.tracebacks.last_unknown()
     if not traceback or _trained_after(log, traceback.line, traceback.ranks):
         return None
@@ -206,12 +215,12 @@ def _absence(signature: Signature, file: str, line: int, last_message: str) -> L
     )
 
 
-def _trained_after(log: _Log, line: int, ranks: set[int]) -> bool:
+def _trained_after(log: Log, line: int, ranks: set[int]) -> bool:
     """Another rank's last step proves nothing: its output may simply have arrived later."""
     return log.scan.last_step_line > line and (not ranks or log.scan.last_step_rank in ranks)
 
 
-def _ranks(log: _Log, ranks: set[int]) -> list[int]:
+def _ranks(log: Log, ranks: set[int]) -> list[int]:
     return sorted(ranks) or ([] if log.rank is None else [log.rank])
 
 

@@ -40,6 +40,7 @@ class Scan:
         self.last_message = ""
         self.last_step: Step | None = None
         self.last_step_line = 0
+        self.planned_steps: int | None = None
         self.last_step_rank: int | None = None
         self.sightings: dict[tuple[str, str], Sighting] = {}
         self.tracebacks = Tracebacks()
@@ -78,7 +79,6 @@ class Scan:
     def finish(self) -> None:
         """Free the working memory, as a job may have hundreds of logs."""
         self._forget_shapes()
-        del self._sieve, self._by_text
 
     def _forget_shapes(self) -> None:
         self._remembered = 0
@@ -114,6 +114,8 @@ class Scan:
             self._suspects.pop(shape, None)
             return
         rank, whole = split_prefix(line)
+        if planned := re.search(r"Config param steps: (\d{1,18})", whole):
+            self.planned_steps = int(planned[1])
         step = _step_in(whole) if shape in self._steps else None
         if step and step.loss is not None and not math.isfinite(step.loss):
             self._record(self._catalogue[_NAN_SIGNATURE], {}, number, rank, whole[:_LONGEST_MESSAGE])
