@@ -36,7 +36,8 @@ class Agent:
     def __init__(self, rank: int, patience: float, scratch: str) -> None:
         self._rank, self._timeout, self._scratch = rank, patience, scratch
         self._sending = threading.Lock()
-        self._orders: queue.Queue[Message] = queue.Queue()
+        self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._handles_sigterm = False
         self._heard = time.monotonic()
         self._child: subprocess.Popen[bytes] | None = None
         self._watcher: threading.Thread | None = None
@@ -104,12 +105,19 @@ class Agent:
             self._signal(order["number"])
         elif order["do"] == "stop":
             self._stop(order["number"])
+        elif order["do"] == "warn":
+            self.send(warned=True)
 
     def _look(self, arguments: Message) -> None:
         self.send(facts=asdict(facts.gather(os.environ, self._scratch, **arguments)))
 
     def _start(self, order: Message) -> None:
         env = {**({} if order["clean"] else os.environ), **order["variables"]}
+        command, self._handles_sigterm = order["command"], order["handles_sigterm"]
+        if self._handles_sigterm:
+            # A scheduler sends SIGTERM to every process. We and the job's wrappers must outlast its save.
+            signal.signal(signal.SIGTERM, lambda *_: self._orders.put({"do": "warn"}))
+            command = ["/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh", *command]
         try:
             for name, content in order["files"].items():
                 Path(self._scratch, name).parent.mkdir(parents=True, exist_ok=True)
@@ -117,7 +125,7 @@ class Agent:
             for folder in order["folders"]:
                 os.makedirs(folder, exist_ok=True)
             self._child = subprocess.Popen(
-                order["command"],
+                command,
                 env={**env, process.OWNER_VARIABLE: self._scratch},
                 cwd=order["cwd"] if os.path.isdir(order["cwd"]) else os.path.expanduser("~"),
                 stdin=subprocess.DEVNULL,
@@ -157,7 +165,7 @@ class Agent:
 
     def _stop(self, number: int) -> None:
         if self._watcher:
-            self._signal(number)
+            self._signal(signal.SIGKILL if self._handles_sigterm else number)
             self._watcher.join(process.GRACE_SECONDS)
             self._signal(signal.SIGKILL)
             self._watcher.join(1)

@@ -39,6 +39,7 @@ class Connection:
         self._closing = False
         self._variables_of_a_rank: Mapping[str, str] = {}
         self.lost: dict[int, str] = {}
+        self.warned = False
 
     def open(self, python: Path | None) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -108,6 +109,7 @@ class Connection:
             message = json.loads(text)
         except ValueError:
             return self._lose([rank], "its output broke off")
+        self.warned |= "warned" in message
         if "facts" in message:
             self._variables_of_a_rank = message["facts"]["environment"]
         return self._lose([rank], message["fatal"]) if "fatal" in message else [(rank, message)]

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from rocm_jax_install.base import console, files, process
 from rocm_jax_install.base.errors import Failure, Interrupted
@@ -61,6 +62,8 @@ class Job:
     files: Mapping[str, bytes] = field(default_factory=dict)
     # Text files to bring back from the scratch folder.
     collect: Sequence[str] = ()
+    # To the job, SIGTERM means "save your work". It starts with that signal ignored, and SIGKILL stops it.
+    handles_sigterm: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Ending:
     code: int
     how: str
     files: Mapping[str, str] = field(default_factory=dict)
+    fault: Literal["lost", "hang"] | None = None
 
     @property
     def summary(self) -> str:
@@ -80,6 +84,8 @@ class Ending:
 class Results:
     endings: dict[int, Ending]
     first_failure: Ending | None
+    # The nodes that did not confirm the end of their job.
+    silent: Sequence[Node] = ()
 
 
 # Gets the node, "stdout" or "stderr", and the line without secrets. Any text that it returns ends the job.
@@ -88,7 +94,7 @@ OnLine = Callable[[Node, str, str], str | None]
 
 def _ending(node: Node, message: Message) -> Ending:
     if "lost" in message:
-        return Ending(node, 1, f"was lost: {message['lost']}")
+        return Ending(node, 1, f"was lost: {message['lost']}", fault="lost")
     code = message["exit"]
     names = {each.value: each.name for each in signal.Signals}
     how = f"was ended by {names.get(-code, f'signal {-code}')}" if code < 0 else f"exited with status {code}"
@@ -123,9 +129,9 @@ class _Run:
     def blame(self, ending: Ending) -> None:
         self.first_failure = self.first_failure or ending
 
-    def overdue(self, how: str) -> Ending:
+    def overdue(self, how: str, fault: Literal["hang"] | None = None) -> Ending:
         """Blames the node whose progress stopped first: the others are probably waiting for it."""
-        return Ending(self.running[min(self.running, key=self.progress.__getitem__)], 1, how)
+        return Ending(self.running[min(self.running, key=self.progress.__getitem__)], 1, how, fault=fault)
 
     def stop(self, number: int, on_line: OnLine, how: str) -> None:
         self.connection.send(self.running, {"do": "stop", "number": number})
@@ -154,8 +160,12 @@ class Session:
         timeout: float | None = None,
         hang_timeout: float | None = None,
         is_progress: Callable[[str], bool] = lambda _: True,
+        should_end: Callable[[], str | None] = lambda: None,
     ) -> Results:
-        """Run each rank's job. If they are `together`, the first failure ends them all."""
+        """Run each rank's job. If they are `together`, the first failure ends them all.
+
+        `should_end` is asked several times a second. Text that it returns ends the job.
+        """
         nodes = {node.rank: node for node in self.nodes if node.rank in jobs}
         own = (node.facts.environment for node in nodes.values())
         run = _Run(self._connection, nodes, secret_values(*own, *(job.variables for job in jobs.values())))
@@ -170,16 +180,23 @@ class Session:
                     break
                 if hang_timeout and time.monotonic() - max(run.progress.values()) > hang_timeout:
                     first = ", and this one stopped first" if len(run.running) > 1 else ""
-                    run.blame(
-                        run.overdue(f"hung: no progress for {hang_timeout:g} s (--hang-timeout){first}")
-                    )
+                    hung = f"hung: no progress for {hang_timeout:g} s (--hang-timeout){first}"
+                    run.blame(run.overdue(hung, "hang"))
+                    break
+                if reason := should_end():
+                    run.blame(run.overdue(reason))
                     break
                 run.take(on_line, is_progress)
         except Interrupted as stop:
             run.stop(stop.signal_number, on_line, how)
             raise
         run.stop(signal.SIGTERM, on_line, how)
-        return Results(run.endings, run.first_failure)
+        return Results(run.endings, run.first_failure, list(run.running.values()))
+
+    @property
+    def warned(self) -> bool:
+        """Whether a node got SIGTERM while it ran a job that handles it."""
+        return self._connection.warned
 
     def signal(self, number: int) -> None:
         self._connection.send((node.rank for node in self.nodes), {"do": "signal", "number": number})
@@ -202,6 +219,7 @@ def _order(job: Job) -> Message:
         "folders": list(map(str, job.folders)),
         "files": {name: base64.b64encode(content).decode() for name, content in job.files.items()},
         "collect": list(job.collect),
+        "handles_sigterm": job.handles_sigterm,
     }
 
 

@@ -14,6 +14,8 @@ class Attempt(Stored):
     """Times are in seconds since the Unix epoch. Steps count from 0, as in MaxText's log."""
 
     number: int
+    # 0 if a person's command began it, else the number of the restart since that command.
+    restart: int = 0
     started: float
     ended: float | None = None
     nodes: list[str] = []

@@ -1,66 +1,29 @@
-"""Decides how a training is started: the route, the config, MaxText's options and the variables."""
+"""Decides how a training is started: the route, the config and MaxText's options."""
 
-import json
+import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from rocm_jax_install.base import files
 from rocm_jax_install.base.errors import BadInput
-from rocm_jax_install.base.redact import is_secret_name
 from rocm_jax_install.cluster import variables
-from rocm_jax_install.cluster.session import Job, Node
-from rocm_jax_install.cluster.variables import Setting, Settings
-from rocm_jax_install.env.activation import inside
+from rocm_jax_install.cluster.session import Node
+from rocm_jax_install.cluster.variables import Settings
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import configs, known_failures, models, primus
+from rocm_jax_install.training import configs, corpus, known_failures, models, options, primus
+from rocm_jax_install.training.corpus import Tokenizer
 from rocm_jax_install.training.models import Model
+from rocm_jax_install.training.options import COMMAND_LINE, Chosen, Options
+from rocm_jax_install.training.options import tiny_options as tiny_options
 
-Options = dict[str, object]
-
-TRAINER = "maxtext.trainers.pre_train.train"
-# Starts each line in which the training process gives one of its variables.
-VARIABLE_MARK = "@rocm-jax-variable "
-_SCRIPTS = Path(__file__).with_name("on_node")
 _PRIMUS_GPUS = 8
-_TINY_SHAPE: Options = {
-    "base_emb_dim": 64,
-    "base_mlp_dim": 128,
-    "base_num_query_heads": 4,
-    "base_num_kv_heads": 4,
-    "head_dim": 16,
-    "base_num_decoder_layers": 2,
-    "vocab_size": 256,
-}
-# These shrink only in the models that have them.
-_TINY_PARTS: Options = {
-    "base_moe_mlp_dim": 128,
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-    "first_num_dense_layers": 1,
-    "kv_lora_rank": 32,
-    "qk_nope_head_dim": 16,
-    "qk_rope_head_dim": 16,
-    "v_head_dim": 16,
-}
-_TINY_RUN: Options = {
-    "steps": 10,
-    "per_device_batch_size": 1,
-    "max_target_length": 64,
-    "learning_rate": 0.01,
-    "attention": "dot_product",
-    "sharding_tolerance": 0.9,
-    # Unlike sharded weights, this suits any number of devices.
-    "ici_data_parallelism": -1,
-    "ici_fsdp_parallelism": 1,
-    "ici_expert_parallelism": 1,
-}
-# MaxText's default kernels for experts are for TPUs.
-_PLAIN_EXPERTS: Options = {"megablox": False, "sparse_matmul": False}
+# The options of --tiny that are no part of the model's size, so that a config may choose them.
+_TINY_DEFAULTS = ("steps", "learning_rate")
+# The vocabulary is sharded, so its size should divide by any likely number of devices.
+_VOCABULARY_MULTIPLE = 128
 
 
 @dataclass(frozen=True)
@@ -80,6 +43,16 @@ class Training:
     xla_flags: Mapping[str, str] = field(default_factory=dict)
     hang_timeout: float | None = 1800
     timeout: float | None = None
+    # Files, folders, globs or the name of a data set on the Hugging Face Hub.
+    data: Sequence[str] = ()
+    eval_data: Sequence[str] = ()
+    # A path, or a name on the Hub.
+    tokenizer: str | None = None
+    # Whether a `tokenizer_path` must be there already. A bench fetches its own after the checks.
+    needs_tokenizer_now: bool = False
+    restarts: int = 0
+    # Whether to ask MaxText about the options before anything starts.
+    validate: bool = True
 
 
 @dataclass(frozen=True)
@@ -98,6 +71,32 @@ class Recipe:
     needs_autotuning: bool = False
     # What differs from what the user may expect, in sentences.
     notes: Sequence[str] = ()
+    # Where each of `options` comes from.
+    sources: Mapping[str, str] = field(default_factory=dict)
+    # What the user's config and M_ variables set, and where.
+    configured: Mapping[str, tuple[object, str]] = field(default_factory=dict)
+    # Every option as MaxText will see it, as far as the files that we read tell.
+    effective: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def keeps_checkpoints(self) -> bool:
+        return self.effective.get("enable_checkpointing") is True
+
+    @property
+    def saves_on_sigterm(self) -> bool:
+        """MaxText hears of the signal from JAX's distributed runtime, which we start ourselves on a CPU."""
+        hears = self.effective.get("hardware") == "cpu" or not self.effective.get(
+            "skip_jax_distributed_system"
+        )
+        return self.keeps_checkpoints and self.effective.get("enable_autocheckpoint") is True and hears
+
+    @property
+    def checkpoints(self) -> Path | None:
+        """Their folder, unless they are off or in a bucket."""
+        output = str(self.effective["base_output_directory"])
+        if not self.keeps_checkpoints or "://" in output:
+            return None
+        return Path(output, str(self.effective["run_name"]), "checkpoints")
 
 
 def subject(generation: Generation, training: Training) -> tuple[Model | None, Path, str | None]:
@@ -105,124 +104,193 @@ def subject(generation: Generation, training: Training) -> tuple[Model | None, P
     shipped = models.maxtext_configs(generation)
     if training.precision not in (None, "bf16", "fp8"):
         raise BadInput(f"The precision must be bf16 or fp8, not `{training.precision}`")
+    model, implied, name = None, None, str(training.overrides.get("base_config") or "")
     if training.model and not training.model.endswith((".yml", ".yaml")):
         model, implied = models.find(generation, training.model)
-        return model, shipped / "base.yml", training.precision or implied
-    name = training.model or str(training.overrides.get("base_config") or "base.yml")
-    own = Path(training.model).expanduser().absolute() if training.model else shipped / name
-    config = next(filter(Path.is_file, (own, shipped / name)), None)
+    elif training.model and name:
+        raise BadInput(
+            f"base_config={name} does not go with the config {training.model}",
+            hint=f"Write `base_config: {name}` in that file.",
+        )
+    name = name if model or not training.model else training.model
+    own = [Path(name).expanduser().absolute()] * (name != "base.yml" or name == training.model)
+    config = next(filter(Path.is_file, (*own, shipped / (name or "base.yml"))), None)
     if not config:
         raise BadInput(f"There is no MaxText config {name}, here or in {shipped}")
-    return None, config, training.precision
+    if config.suffix != ".yml":
+        raise BadInput(f"MaxText reads a config only if its name ends in .yml, and {name} does not")
+    return model, config, training.precision or implied
 
 
-def _named_in(generation: Generation, config: Path, overrides: Mapping[str, object]) -> Model:
-    """The model that a bare config trains, as far as it says."""
-    stated = configs.merged(configs.lineage(config, models.maxtext_configs(generation))).get(
-        "model_name", "default"
-    )
-    name = str(overrides.get("model_name", stated))
-    return models.catalogue(generation).get(name) or Model(name)
-
-
-def tiny_options(model: Model) -> Options:
-    shape = model.shape()
-    parts = {key: value for key, value in _TINY_PARTS.items() if key in shape}
-    return _TINY_SHAPE | parts | _TINY_RUN | (_PLAIN_EXPERTS if "num_experts" in shape else {})
-
-
-def _untuned(model: Model, record: Installed) -> Options:
-    """Modest settings for a model that AMD has no config for."""
-    options: Options = {
-        "model_name": model.preset.stem if model.preset else model.name,
-        "steps": 30,
-        "per_device_batch_size": 1,
-        "max_target_length": models.LISTED.get(model.name, 4096),
-        "attention": "dot_product",
+def _configured(chain: Sequence[Path], shipped: Path, settings: Settings) -> dict[str, tuple[object, str]]:
+    """An empty value, as in a copy of base.yml, is no choice."""
+    found: dict[str, tuple[object, str]] = {
+        key: (value, str(path))
+        for path in reversed(chain)
+        if not path.samefile(shipped / "base.yml")
+        for key, value in configs.read(path).items()
     }
-    if "te" in record.stages:
-        options |= {"attention": "cudnn_flash_te", "max_segments_per_seq": 32}
-    if "num_experts" in model.shape():
-        options |= _PLAIN_EXPERTS | {"capacity_factor": 1.0}
-    return options | {"enable_checkpointing": False, "dataset_type": "synthetic"}
+    known = configs.read(shipped / "base.yml")
+    for name, setting in settings.items():
+        if name.startswith("M_") and name[2:].lower() in known:
+            found[name[2:].lower()] = (configs.parse_value(setting.value), name)
+    return {
+        key: each for key, each in found.items() if each[0] not in ("", None, "None") and key != "base_config"
+    }
+
+
+def _parsed(given: Mapping[str, object]) -> dict[str, Any]:
+    return {
+        key: configs.parse_value(value) if isinstance(value, str) else value for key, value in given.items()
+    }
+
+
+def _choose_data(chosen: Chosen, training: Training, tokenizer: Tokenizer | None) -> None:
+    if training.eval_data and not training.data:
+        raise BadInput("--eval-data needs --data")
+    for flag, is_given, wanted in (
+        ("--data", training.data, corpus.options(training.folder, "train")),
+        ("--eval-data", training.eval_data, corpus.options(training.folder, "eval")),
+        ("--tokenizer", training.tokenizer, {"tokenizer_path": "", "tokenizer_type": ""}),
+    ):
+        if is_given and (both := sorted(wanted.keys() & training.overrides.keys())):
+            raise BadInput(f"{flag} sets {both[0]} itself", hint=f"Leave out {flag}, or {both[0]}=.")
+        if is_given and flag != "--tokenizer":
+            chosen.replace(wanted, flag)
+    if tokenizer and tokenizer.copy:
+        found = {"tokenizer_path": tokenizer.copy, "tokenizer_type": tokenizer.type}
+        (chosen.replace if training.tokenizer else chosen.set)(found, f"the tokenizer {tokenizer.name}")
+    elif tokenizer:
+        chosen.default({"tokenizer_type": tokenizer.type}, f"the tokenizer {tokenizer.name}")
+
+
+def _choose_size(chosen: Chosen, model: Model, tokenizer: Tokenizer | None) -> None:
+    tiny = tiny_options(model)
+    chosen.default({key: tiny.pop(key) for key in _TINY_DEFAULTS}, "--tiny")
+    if tokenizer:
+        tiny["vocab_size"] = math.ceil(tokenizer.size / _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
+    chosen.replace(tiny, "--tiny")
+
+
+def _choose_for_long_run(chosen: Chosen, training: Training, so_far: Mapping[str, Any], on_cpu: bool) -> None:
+    """`so_far` has every option that this MaxText knows. Those that it lacks are left out."""
+
+    def default(wanted: Options, source: str) -> None:
+        new = wanted.keys() & so_far.keys() - training.overrides.keys()
+        chosen.default({key: value for key, value in wanted.items() if key in new}, source)
+
+    steps = so_far["steps"] if isinstance(so_far.get("steps"), int) and so_far["steps"] > 0 else 10**6
+    if training.data or training.restarts:
+        source = "--data" if training.data else "--restarts"
+        default({"enable_checkpointing": True, **options.checkpoints(steps)}, source)
+    default(options.reading(on_cpu) if training.data else {}, "--data")
+    default(options.evaluation(steps, training.tiny) if training.eval_data else {}, "--eval-data")
+    if {**so_far, **_parsed(chosen.values)}.get("enable_checkpointing") is True:
+        default({"enable_autocheckpoint": True}, "so that a run saves when it is told to stop")
+    elif training.restarts:
+        raise BadInput("--restarts needs checkpoints, and enable_checkpointing is off")
 
 
 def decide(
-    generation: Generation, record: Installed, training: Training, node: Node, settings: Settings
+    generation: Generation,
+    record: Installed,
+    training: Training,
+    node: Node,
+    settings: Settings,
+    tokenizer: Tokenizer | None = None,
 ) -> Recipe:
     """`node` and `settings` are the first rank's."""
     named, config, precision = subject(generation, training)
-    model = named or _named_in(generation, config, training.overrides)
+    shipped = models.maxtext_configs(generation)
+    chain = configs.lineage(config, shipped)
+    chosen = Chosen(_configured(chain, shipped, settings))
+    configured = {key: value for key, (value, _) in chosen.configured.items()}
+    own = {
+        key: value
+        for key, value in training.overrides.items()
+        if key not in ("base_config", "hf_access_token")
+    }
+    stated = str((configured | own).get("model_name", "default"))
+    model = named or models.catalogue(generation).get(stated) or Model(stated)
     gpus = variables.gpus_of(node, settings) if record.platform == "rocm" else []
     gpu, arch = (gpus[0].model, gpus[0].arch) if gpus else (None, next(iter(record.arch), None))
-    on_cpu = record.platform == "cpu"
+    on_cpu, alone = record.platform == "cpu", settings["NNODES"].value == "1"
     tuned = named.primus_config(gpu, arch, precision) if named else None
     reasons = {
         "as asked": training.direct,
-        "the config is MaxText's own": not named,
+        "the config is MaxText's own": not named or "base_config" in training.overrides,
         "Primus is not installed": "primus" not in record.stages,
         "Primus has no config for this model and GPU": not tuned,
     }
     reason = next((text for text, applies in reasons.items() if applies), None)
-    options: Options = {}
-    theirs, dropped, notes = primus.overrides(tuned) if tuned and not reason else {}, [], []
+    inherited, dropped = configs.merged(chain), []
     if reason is None:
         assert named and tuned
-        config = tuned
-        options["dataset_type"] = "synthetic"
-        if on_cpu or (gpus and len(gpus) != _PRIMUS_GPUS):
-            options |= {"ici_fsdp_parallelism": -1, "ici_expert_parallelism": 1, "ici_data_parallelism": 1}
+        config, theirs = tuned, primus.overrides(tuned)
+        if on_cpu or devices_per_node(settings) not in (None, _PRIMUS_GPUS):
+            mesh = {"ici_fsdp_parallelism": -1, "ici_expert_parallelism": 1, "ici_data_parallelism": 1}
+            chosen.default(mesh, f"Primus's config is for {_PRIMUS_GPUS} GPUs a node")
         if on_cpu:
-            options |= {"hardware": "cpu", "attention": "dot_product"}
-            options |= {"skip_jax_distributed_system": True} if settings["NNODES"].value == "1" else {}
-            known = {*configs.read(models.maxtext_configs(generation) / "base.yml"), "override_model"}
-            dropped = [key for key in theirs if key not in known]
-            notes += [f"Left out, as only ROCm's MaxText has it: {key}." for key in dropped]
+            chosen.default({"hardware": "cpu", "attention": "dot_product"}, "the cpu release")
+            dropped = [key for key in theirs if key not in (*inherited, "override_model")]
+            chosen.notes += [f"Left out, as only ROCm's MaxText has it: {key}." for key in dropped]
         if named.precision_of(tuned) == (models.quantization(precision, arch) or precision):
             # A config for this precision has its own way to get it, such as Turbo's.
             precision = None
+        inherited |= {key: value for key, value in theirs.items() if key not in dropped}
     else:
         if named and not (named.preset and named.preset.stem == named.name):
             raise BadInput(
                 f"`{named.name}` runs only through Primus, which is not used here: {reason}",
                 hint="Its configs: " + ", ".join(f"{gpu} in {each or 'bf16'}" for gpu, each in named.primus),
             )
-        options["hardware"] = "gpu" if record.platform == "rocm" else "cpu"
+        can_run = str(configured.get("hardware")).startswith(("cpu",) if on_cpu else ("cpu", "gpu"))
+        chosen.replace(
+            {} if can_run else {"hardware": "cpu" if on_cpu else "gpu"}, f"the {record.release} release"
+        )
         if named:
-            options |= _untuned(named, record)
-        elif config.name == "base.yml" or "dataset_type" not in Model("", config).shape():
-            options["dataset_type"] = "synthetic"
-        if settings["NNODES"].value == "1":
-            options["skip_jax_distributed_system"] = True
-    folder = training.folder
-    options |= {
-        "run_name": model.name,
-        "base_output_directory": folder / "output",
-        "metrics_file": folder / "metrics.jsonl",
-        "jax_cache_dir": folder / "cache/jax",
-        "dump_hlo_local_dir": folder / "cache/xla_dump",
-        # Its event files would hold every option, tokens included.
-        "enable_tensorboard": False,
-    }
-    if not any(key.startswith("dump_hlo") for key in training.overrides):
-        # Without XLA_FLAGS, MaxText dumps the training step whether it was asked to or not.
-        options["dump_hlo_local_module_name"] = "no_module"
-    options |= tiny_options(model) if training.tiny else {}
-    options |= {"quantization": models.quantization(precision, arch)} if precision else {}
-    own = {
-        key: value
-        for key, value in training.overrides.items()
-        if key not in ("base_config", "hf_access_token")
-    }
-    if any(key.startswith("ici_") and str(value) == "-1" for key, value in own.items()):
-        # Only one axis may take up the remaining devices.
-        options |= {key: 1 for key, value in options.items() if key.startswith("ici_") and value == -1}
-    options |= own
-    shape_keys = options.keys() & {*model.shape(), *_TINY_SHAPE}
-    if shape_keys:
-        options.setdefault("override_model_config", True)
-    on_gpus = not on_cpu and options.get("hardware") != "cpu"
-    effective = {key: value for key, value in theirs.items() if key not in dropped} | options
+            chosen.replace({"model_name": named.name}, "the model's name")
+            chosen.default(options.untuned(named, record), "our default, untuned")
+    chosen.default({"dataset_type": "synthetic", "run_name": model.name}, "our default")
+    chosen.default(options.in_folder(training.folder), "the run's folder")
+    chosen.default({"enable_tensorboard": False}, "its files would hold every option, tokens included")
+    if not any(key.startswith("dump_hlo") and value for key, value in (configured | own).items()):
+        chosen.default(
+            {"dump_hlo_local_module_name": "no_module"}, "or MaxText dumps HLO without being asked"
+        )
+    if training.tiny:
+        _choose_size(chosen, model, tokenizer)
+    chosen.replace({"quantization": models.quantization(precision, arch)} if precision else {}, "--precision")
+    wishes = {key: value for key, value in configured.items() if key not in chosen.values} | own
+    if any(key.startswith("ici_") and str(value) == "-1" for key, value in wishes.items()):
+        rest = [key for key, value in chosen.values.items() if key.startswith("ici_") and value == -1]
+        chosen.set(dict.fromkeys(rest, 1), "only one axis may take the remaining devices")
+    chosen.set(own, COMMAND_LINE)
+    _choose_data(chosen, training, tokenizer)
+
+    def so_far() -> dict[str, Any]:
+        return (
+            inherited
+            | configured
+            | (configs.read(model.preset) if model.preset else {})
+            | _parsed(chosen.values)
+        )
+
+    _choose_for_long_run(chosen, training, so_far(), on_cpu)
+    if alone and (on_cpu or (reason and not so_far().get("enable_autocheckpoint"))):
+        chosen.default(
+            {} if "skip_jax_distributed_system" in own else {"skip_jax_distributed_system": True}, "one node"
+        )
+    output = str(so_far()["base_output_directory"])
+    if "://" not in output and not os.path.isabs(output):
+        chosen.set(
+            {"base_output_directory": Path(output).expanduser().absolute()}, "yours, made absolute for Orbax"
+        )
+    shape_keys = chosen.values.keys() & {*model.shape(), *options.TINY_SHAPE}
+    if shape_keys and "override_model_config" not in own:
+        chosen.replace({"override_model_config": True}, "options that change the model's shape")
+    effective = so_far()
+    on_gpus = not on_cpu and effective.get("hardware") != "cpu"
     known_failures.refuse_bad_turbo(model.name, effective, record)
     autotune = on_gpus and known_failures.needs_autotuning(
         model.preset.stem if model.preset else "", effective
@@ -230,102 +298,40 @@ def decide(
     if autotune:
         own_flags = settings["XLA_FLAGS"].value if "XLA_FLAGS" in settings else ""
         known_failures.refuse_autotuning_off(
-            model.name, " ".join([own_flags, *_xla_flags(training, settings)])
+            model.name, " ".join([own_flags, *xla_flags(training, settings)])
         )
-        notes.append("XLA's autotuning is kept on: without it, this model's loss is NaN in fp8.")
-    if reason is None:
-        options = {f"override_model.{key}" if key in shape_keys else key: options[key] for key in options}
-    route: Literal["primus", "direct"] = "direct" if reason else "primus"
-    return Recipe(route, reason, model.name, config, options, gpu, arch, on_gpus, dropped, autotune, notes)
+        chosen.notes.append("XLA's autotuning is kept on: without it, this model's loss is NaN in fp8.")
+    names = {
+        key: f"override_model.{key}" if key in shape_keys and not reason else key for key in chosen.values
+    }
+    return Recipe(
+        route="direct" if reason else "primus",
+        reason=reason,
+        name=model.name,
+        config=config,
+        options={names[key]: value for key, value in chosen.values.items()},
+        gpu=gpu,
+        arch=arch,
+        on_gpus=on_gpus,
+        dropped=dropped,
+        needs_autotuning=autotune,
+        notes=chosen.notes,
+        sources={names[key]: source for key, source in chosen.sources.items()},
+        configured={key: each for key, each in chosen.configured.items() if key not in chosen.values},
+        effective=effective,
+    )
 
 
-def _xla_flags(training: Training, settings: Settings) -> list[str]:
+def devices_per_node(settings: Settings) -> int | None:
+    """None where only the node can tell."""
+    count = settings["GPUS_PER_NODE"].value if "GPUS_PER_NODE" in settings else ""
+    return int(count) if count.isdecimal() else None
+
+
+def xla_flags(training: Training, settings: Settings) -> list[str]:
     """The user's single flags, which beat XLA_FLAGS. Primus's two variables serve in every release."""
     given = variables.values(settings)
     flags = [f"--{name.lstrip('-')}={value}" for name, value in training.xla_flags.items()]
     if level := given.get("XLA_GPU_AUTOTUNE_LEVEL"):
         flags.append(f"--xla_gpu_autotune_level={level}")
     return [*flags, *given.get("XLA_FLAGS_APPEND", "").split()]
-
-
-def _argument(key: str, value: object) -> str:
-    if isinstance(value, Path):
-        value = (
-            str(value)
-            if re.fullmatch(r"[\w/.+-]+", str(value))
-            else json.dumps(str(value), ensure_ascii=False)
-        )
-    return f"{key}={value if isinstance(value, str) and value else json.dumps(value)}"
-
-
-def add_variables(
-    settings: Settings, generation: Generation, record: Installed, training: Training, recipe: Recipe
-) -> None:
-    cache, source = training.folder / "cache", "the run's folder"
-    if token := training.overrides.get("hf_access_token"):
-        settings["HF_TOKEN"] = Setting(str(token), "hf_access_token, kept off the command line")
-    variables.default(settings, "PYTHONUNBUFFERED", 1, "so that steps show as they come")
-    variables.default(settings, "DECOUPLE_GCLOUD", "TRUE", "keeps MaxText from looking for Google Cloud")
-    # Both write their settings as soon as they are imported.
-    variables.default(settings, "KERAS_HOME", cache / "keras", source)
-    variables.default(settings, "MPLCONFIGDIR", cache / "matplotlib", source)
-    if "HF_HOME" not in settings:
-        variables.default(settings, "HF_HUB_CACHE", cache / "huggingface/hub", source)
-        variables.default(settings, "HF_DATASETS_CACHE", cache / "huggingface/datasets", source)
-    # Compiled kernels take minutes, so they outlive the run where they can.
-    shared = generation.path.parent.parent / f"cache/kernels-{os.getuid()}"
-    for name, folder in record.activation.per_user.items():
-        place = (shared, "the prefix") if files.can_write(shared) else (cache, source)
-        variables.default(settings, name, place[0] / folder, place[1])
-    if recipe.route == "primus":
-        variables.default(settings, "DATA_PATH", training.folder / "data", source)
-        variables.default(settings, "DUMP_HLO_DIR", cache / "xla_dump", source)
-
-
-def _there(path: Path, generation: Generation, node: Node) -> Path:
-    """The node may hold this generation under another number."""
-    ours = path.is_relative_to(generation.path)
-    return node.generation.path / path.relative_to(generation.path) if ours else path
-
-
-def _options_of_rank(recipe: Recipe, settings: Settings) -> Options:
-    # Every rank would empty the one metrics file, and then append to it.
-    return recipe.options | ({} if settings["NODE_RANK"].value == "0" else {"metrics_file": ""})
-
-
-def command(recipe: Recipe, generation: Generation, node: Node, settings: Settings) -> list[str]:
-    words: list[Path | str] = [node.generation.python]
-    if recipe.route == "primus":
-        words += [node.scratch / "through_primus.py", node.generation.path / "Primus"]
-        words.append(node.scratch / recipe.config.name)
-    else:
-        words += [node.scratch / "start.py", _there(recipe.config, generation, node)]
-        words += [_argument(key, value) for key, value in _options_of_rank(recipe, settings).items()]
-    return list(map(str, words))
-
-
-def job(recipe: Recipe, generation: Generation, training: Training, node: Node, settings: Settings) -> Job:
-    # Primus prints what --env gives it, and overwrites no secret.
-    kept = [name for name in settings if not is_secret_name(name) and "proxy" not in name.lower()]
-    instructions = {
-        "primus": recipe.route == "primus",
-        "trainer": TRAINER,
-        "joins_cpus": recipe.options.get("hardware") == "cpu" and settings["NNODES"].value != "1",
-        "kept": kept,
-        "xla_flags": {flag.partition("=")[0]: flag for flag in _xla_flags(training, settings)},
-        "needs_autotuning": recipe.needs_autotuning,
-        "reported": [*variables.OF_THE_STACK, *settings, *generation.record().variables],
-        "mark": VARIABLE_MARK,
-    }
-    texts = {path.name: path.read_text() for path in _SCRIPTS.glob("*.py")}
-    texts["job.json"] = json.dumps(instructions)
-    if recipe.route == "primus":
-        folder, options = _there(recipe.config.parent, generation, node), _options_of_rank(recipe, settings)
-        texts[recipe.config.name] = primus.experiment(recipe.config, folder, options, recipe.dropped, kept)
-    return Job(
-        inside(node.generation.env_script, command(recipe, generation, node, settings)),
-        variables.values(settings),
-        Path.cwd(),
-        folders=[training.folder],
-        files={name: text.encode() for name, text in texts.items()},
-    )

@@ -5,7 +5,7 @@ import contextlib
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from rocm_jax_install.base.errors import BadInput, UnfitHost
 from rocm_jax_install.cluster.hosts import Nodes
@@ -14,6 +14,9 @@ TIMEOUT_VARIABLE = "ROCM_JAX_NODE_TIMEOUT"
 
 # Gives the command that a node must run, from its rank or from the name of a variable that will hold it.
 AgentCommand = Callable[[str], list[str]]
+
+# Why a scheduler takes its nodes back. "stopped" means that a person cancelled the job.
+Interruption = Literal["time-limit", "preempted", "node-lost", "stopped"]
 
 
 def node_timeout(user: Mapping[str, str]) -> int:
@@ -71,6 +74,31 @@ class Launcher(abc.ABC):
 
     def cancel(self, seen: Mapping[str, str]) -> None:  # noqa: B027
         """End the launch to which a rank with these variables belongs, when its link will not end."""
+
+    def expected_gpus(self) -> int | None:
+        """How many GPUs each rank will get, if that is known before the nodes are reached."""
+        return self.nodes.gpus_per_node
+
+    @property
+    def requeued(self) -> bool:
+        """Whether the scheduler has run this very command before."""
+        return False
+
+    def seconds_left(self) -> float | None:
+        """Until the allocation's time limit, if it has one."""
+        return None
+
+    def interruption(self) -> Interruption | None:
+        """Why the scheduler has ended the allocation, or is about to."""
+        return None
+
+    def has_spare_for(self, node: str) -> bool:
+        """Whether another allocation could have an equal node in this one's place."""
+        return False
+
+    def resubmit(self, avoid: str | None) -> "Launcher | None":
+        """The launcher for the next allocation, or None if the scheduler will run this command again."""
+        return self
 
     def require(self, program: str, hint: str | None = None) -> None:
         if not shutil.which(program, path=self.env.get("PATH")):

@@ -5,16 +5,18 @@ import contextlib
 import json
 import re
 import shlex
+import shutil
+import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from rocm_jax_install.base import console, process
 from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.cluster import hosts
-from rocm_jax_install.cluster.launchers.base import AgentCommand, Launcher, Link
+from rocm_jax_install.cluster.launchers.base import AgentCommand, Interruption, Launcher, Link
 
 _NO_SLURM = "--nodes N uses Slurm. Without it, name the nodes with --hosts."
 # salloc keeps the nodes while this runs, and this ends with its standard input, so even with a killed caller.
@@ -25,12 +27,24 @@ _GPU_OPTION = re.compile(
     r"-G|--gpus|--ntasks-per-gpu|(--(gres|tres-per-task)=)?(.*,)?(gres[:/])?gpu[:=]|--gres=gpu"
 )
 _SHARING = ("-c", "--cpus", "-s", "--oversubscribe", "--exclusive=")
+_JOB_FIELDS = (
+    *("JobState", "Reason", "BatchFlag", "Restarts", "PreemptTime", "RunTime", "TimeLimit", "Partition"),
+    *("ReqNodeList", "ExcNodeList", "NodeList"),
+)
+_USABLE_STATES = ("idle", "mixed", "allocated", "completing", "planned")
 
 
 def gpu_count(gres: str) -> int:
     """From text such as `gpu:mi300x:8(S:0-1),shard:32`."""
     entries = (entry.split(":") for entry in re.sub(r"\(.*?\)", "", gres).split(","))
     return sum(int(parts[-1]) for parts in entries if parts[0] == "gpu" and parts[-1].isdecimal())
+
+
+def _seconds(text: str) -> int | None:
+    """From [DAYS-]HH:MM:SS. None for words such as UNLIMITED."""
+    if not (parts := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", text)):
+        return None
+    return sum(int(part) * unit for part, unit in zip(parts.groups("0"), (86400, 3600, 60, 1), strict=True))
 
 
 def _value(options: Sequence[str], short: str, long: str) -> str | None:
@@ -44,7 +58,11 @@ def _value(options: Sequence[str], short: str, long: str) -> str | None:
     return found
 
 
+@dataclass(frozen=True)
 class Slurm(Launcher):
+    # Whether we asked for the allocation, and so can ask for another.
+    own_job: bool = False
+
     scheduler = "Slurm"
 
     @property
@@ -58,11 +76,13 @@ class Slurm(Launcher):
     def _user_asks_for_gpus(self) -> bool:
         return any(map(_GPU_OPTION.match, self.nodes.options))
 
-    def _query(self, *command: str) -> list[str]:
+    def _query(
+        self, *command: str, otherwise: str = "Slurm's GPUs are unknown, so none is asked for"
+    ) -> list[str]:
         try:
             return process.output_of(command, env=self.env, timeout=60)
         except Failure as failure:
-            console.warn(f"Slurm's GPUs are unknown, so none is asked for: {failure.summary}")
+            console.warn(f"{otherwise}: {failure.summary}")
             return []
 
     def _usual_node(self) -> tuple[int, int]:
@@ -165,7 +185,7 @@ class Slurm(Launcher):
             if not (granted := next((line for line in salloc.stdout if line.startswith("{")), None)):
                 relaying.join(process.GRACE_SECONDS)
                 raise Failure("Slurm did not start the job", details=list(said))
-            yield Slurm(replace(self.nodes, options=()), json.loads(granted))
+            yield Slurm(replace(self.nodes, options=()), json.loads(granted), own_job=True)
         finally:
             salloc.stdin.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -194,3 +214,90 @@ class Slurm(Launcher):
         if step := seen.get("SLURM_STEP_ID"):
             with contextlib.suppress(Failure):
                 process.run(["scancel", f"{self.job}.{step}"], env=self.env, timeout=5)
+
+    def expected_gpus(self) -> int | None:
+        if self.nodes.gpus_per_node or not shutil.which("sinfo", path=self.env.get("PATH")):
+            return self.nodes.gpus_per_node
+        if self._user_asks_for_gpus:
+            return None
+        return (self._held_gpus() if self.job else self._usual_node()[0]) or None
+
+    def _job_fields(self) -> dict[str, str]:
+        """What `scontrol show job` says. A field that is unset or unknown is empty."""
+        unknown = f"The state of job {self.job} is unknown"
+        shown = "\n".join(self._query("scontrol", "show", "job", str(self.job), otherwise=unknown))
+        found = {name: re.search(rf"\s{name}=(\S*)", shown) for name in _JOB_FIELDS}
+        return {
+            name: each[1] if each and each[1] not in ("None", "(null)") else ""
+            for name, each in found.items()
+        }
+
+    @property
+    def _restart_count(self) -> str:
+        return self.env.get("SLURM_RESTART_COUNT") or "0"
+
+    @property
+    def requeued(self) -> bool:
+        return self._restart_count != "0"
+
+    def _was_requeued_since(self, job: Mapping[str, str]) -> bool:
+        return job["Restarts"] not in ("", self._restart_count)
+
+    def seconds_left(self) -> float | None:
+        job = self._job_fields()
+        limit, used = _seconds(job["TimeLimit"]), _seconds(job["RunTime"])
+        return None if limit is None or used is None else limit - used
+
+    def interruption(self) -> Interruption | None:
+        # While any of our processes lives the state is COMPLETING, so the other fields must tell.
+        job = self._job_fields()
+        if job["JobState"] == "TIMEOUT" or job["Reason"] == "TimeLimit":
+            return "time-limit"
+        if job["JobState"] == "NODE_FAIL" or job["Reason"] == "NodeDown":
+            return "node-lost"
+        if job["JobState"] == "CANCELLED":
+            return "stopped"
+        if job["PreemptTime"] or job["JobState"] == "PREEMPTED" or self._was_requeued_since(job):
+            return "preempted"
+        return None if job["JobState"] in ("", "RUNNING", "SUSPENDED") else "stopped"
+
+    def has_spare_for(self, node: str) -> bool:
+        job = self._job_fields()
+        listed = {name: hosts.expand(job[name], name) for name in job if name.endswith("NodeList")}
+        # Somebody else's interactive allocation cannot be renewed.
+        if node in listed["ReqNodeList"] or not (self.own_job or job["BatchFlag"] not in ("", "0")):
+            return False
+        command = ("sinfo", "--noheader", "--Node", f"--partition={job['Partition']}", "--format=%N|%T|%G")
+        lines = self._query(*command, otherwise="Slurm's other nodes are unknown")
+        rows = {row[0]: row for line in lines if len(row := line.split("|")) == 3}
+        wanted = gpu_count(rows[node][2]) if node in rows else 0
+        # The * of a node that does not answer stays. Other marks are for power saving and the like.
+        usable = {
+            name
+            for name, state, gres in rows.values()
+            if state.rstrip("~#%+-") in _USABLE_STATES and gpu_count(gres) >= wanted
+        }
+        return len(usable - {node, *listed["ExcNodeList"]}) >= self.nodes.count
+
+    def resubmit(self, avoid: str | None) -> Launcher | None:
+        if not self.job:
+            # Only the last --exclude counts.
+            earlier = _value(self.nodes.options, "-x", "--exclude")
+            exclusion = [f"--exclude={','.join(filter(None, [earlier, avoid]))}"] * bool(avoid)
+            return Slurm(replace(self.nodes, options=[*self.nodes.options, *exclusion]), self.env)
+        job = self._job_fields()
+        if job["BatchFlag"] == "0":
+            raise Failure(
+                f"Job {self.job} is interactive, and Slurm requeues only batch jobs",
+                hint="Run the same command outside the allocation, or submit the script of --sbatch.",
+            )
+        # Requeueing sends SIGTERM to the job that asks for it, and we have more to do.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if not self._was_requeued_since(job):
+            process.run(["scontrol", "requeue", self.job], env=self.env, timeout=60)
+        if avoid:
+            # Slurm takes this only from a job that is pending again.
+            excluded = ",".join(filter(None, [job["ExcNodeList"], avoid]))
+            update = ("scontrol", "update", f"JobId={self.job}", f"ExcNodeList={excluded}")
+            self._query(*update, otherwise=f"The job may get {avoid} again")
+        return None

@@ -6,10 +6,14 @@ for, and prints that environment as it really is.
 
 import importlib
 import json
+import multiprocessing
 import os
 import runpy
+import signal
 import sys
+import threading
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 JOB = json.loads((HERE / "job.json").read_text())
@@ -44,6 +48,45 @@ class ImportWatcher:
             settle_variables()
         if name in (JOB["trainer"], "jax_plugins"):
             report_variables()
+        if name == JOB["trainer"] and JOB["replays_data"] and not multiprocessing.parent_process():
+            replay_data_on_resume()
+
+
+def replay_data_on_resume() -> None:
+    """Only MaxText's Grain pipeline saves its place. The others must read past what was trained on."""
+    try:
+        utilities: Any = importlib.import_module("maxtext.utils.train_utils")
+    except ModuleNotFoundError:
+        print("This MaxText has no train_utils, so a resumed run reads its data from the start.")
+        return
+    set_up = utilities.setup_train_loop
+
+    def set_up_and_skip(*arguments: object, **options: object) -> Any:
+        parts = set_up(*arguments, **options)
+        saved = next((part.latest_step() for part in parts if hasattr(part, "latest_step")), None)
+        loader = next(part for part in parts if hasattr(part, "load_next_batch_pre_sharding"))
+        done = 0 if saved is None else saved + 1
+        for step in range(done):
+            if not step % 1000:
+                print(f"Reading past the batches that were trained on: {step} of {done}", flush=True)
+            loader.load_next_batch_pre_sharding()
+        return parts
+
+    utilities.setup_train_loop = set_up_and_skip
+
+
+def keep_sigterm_for_jax() -> None:
+    """JAX's handler for SIGTERM makes MaxText save and stop. Grain's workers must live until then.
+
+    They inherit the block on the signal, which one thread of this process lifts for itself.
+    """
+
+    def receive() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        threading.Event().wait()
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=receive, daemon=True).start()
 
 
 def join_other_cpus() -> None:
@@ -59,8 +102,19 @@ def join_other_cpus() -> None:
 def main() -> None:
     sys.path[0] = os.getcwd()
     sys.meta_path.insert(0, ImportWatcher())
+    if JOB["saves_on_sigterm"]:
+        keep_sigterm_for_jax()
     if JOB["joins_cpus"]:
         join_other_cpus()
+    try:
+        run_trainer()
+    finally:
+        # Python's exit would send them SIGTERM, and wait for ever.
+        for worker in multiprocessing.active_children() if JOB["saves_on_sigterm"] else ():
+            worker.kill()
+
+
+def run_trainer() -> None:
     if JOB["primus"]:
         # Only a hook knows this option. Primus would hand it to MaxText, which refuses it.
         at = sys.argv.index("--patch_args")

@@ -1,0 +1,196 @@
+"""Mistakes that MaxText's validation lets through, and that would otherwise cost a place in the queue."""
+
+import glob
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rocm_jax_install.base import files
+from rocm_jax_install.base.errors import BadInput, Failure
+from rocm_jax_install.base.text import format_size
+from rocm_jax_install.cluster.session import Job, Node, Session, grouped
+from rocm_jax_install.training.corpus import Corpus, Tokenizer
+from rocm_jax_install.training.recipe import Recipe
+from rocm_jax_install.training.validation import Resolved
+
+_BATCH_AXES = ("diloco", "data", "stage", "fsdp", "fsdp_transpose", "expert")
+# Along these, each device has all the weights.
+_REPLICATING_AXES = ("diloco", "data")
+# The most that any Instinct GPU has (MI355X), for when the nodes are not known yet.
+_LARGEST_GPU = 288 * 10**9
+# Usual for English text and a large vocabulary.
+_BYTES_PER_TOKEN = 4
+_PROBE_SECONDS = 120
+# The options that name files, by the `dataset_type` that reads them. None: any.
+_FILE_OPTIONS = {
+    "load_parameters_path": None,
+    "load_full_state_path": None,
+    "grain_train_files": "grain",
+    "grain_eval_files": "grain",
+    "grain_train_mixture_config_path": "grain",
+    "hf_train_files": "hf",
+    "hf_eval_files": "hf",
+    "dataset_path": "tfds",
+}
+_HF_FILE_READERS = ("json", "parquet", "text", "csv", "arrow")
+
+
+def missing_files(recipe: Recipe, is_local: bool) -> list[str]:
+    """Refuses, except that other nodes may have a folder that this machine lacks: that gives a warning."""
+    values, warnings = recipe.effective, []
+    for key, reader in _FILE_OPTIONS.items():
+        value = values.get(key)
+        # Our own copies are paths, and under any other `hf_path` the files are on the Hub.
+        is_remote = "://" in str(value) or (reader == "hf" and values.get("hf_path") not in _HF_FILE_READERS)
+        if (
+            not value
+            or not isinstance(value, str)
+            or is_remote
+            or reader not in (None, values["dataset_type"])
+        ):
+            continue
+        for pattern in [each.partition(",")[0] for each in value.split(";")] if ";" in value else [value]:
+            path = os.path.expanduser(pattern)
+            if os.path.exists(path) or next(glob.iglob(path, recursive=True), None):
+                continue
+            if is_local or Path(path).parent.exists():
+                raise BadInput(f"{key}: there is no {os.path.abspath(path)}")
+            warnings.append(f"{key}: there is no {path} here, so the nodes must have their own")
+    return warnings
+
+
+def refuse_small_vocabulary(values: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+    if isinstance(size := values.get("vocab_size"), int) and size < tokenizer.size:
+        raise BadInput(
+            f"The tokenizer {tokenizer.name} has {tokenizer.size:,} ids, and vocab_size is only {size:,}",
+            hint=f"Use the model's own tokenizer, or set vocab_size={tokenizer.size} or more.",
+        )
+    if values.get("tokenizer_type", tokenizer.type) != tokenizer.type:
+        raise BadInput(
+            f"tokenizer_type is {values['tokenizer_type']}, but {tokenizer.name} is {tokenizer.type}",
+            hint="Leave tokenizer_type out.",
+        )
+
+
+def refuse_uneven_batch(resolved: Resolved) -> None:
+    if not resolved.mesh:
+        return
+    values, devices = resolved.values, math.prod(resolved.mesh.values())
+    each, loaded = values["per_device_batch_size"], values["global_batch_size_to_load"]
+    # Every device loads real data. Synthetic data goes straight to the axes that split the batch.
+    is_synthetic = values["dataset_type"] == "synthetic"
+    parts = math.prod(resolved.mesh.get(axis, 1) for axis in _BATCH_AXES) if is_synthetic else devices
+    if each * devices < 1 or not math.isclose(each * devices, round(each * devices)) or loaded % parts:
+        raise BadInput(
+            f"The batch does not divide: per_device_batch_size={each:g} makes {each * devices:g} sequences "
+            f"for {devices} device{'s' * (devices > 1)}",
+            hint=f"Set per_device_batch_size={max(1, math.ceil(each))}.",
+        )
+
+
+def _parameters(values: Mapping[str, Any]) -> int:
+    """A little under the true count: it has embeddings, attention and feed-forward layers only."""
+    width, layers, experts = values["emb_dim"], values["num_decoder_layers"], values["num_experts"]
+    heads = values["num_query_heads"] + values["num_kv_heads"]
+    attention = 0 if values["attention_type"] == "mla" else 2 * width * heads * values["head_dim"]
+    matrices = (len(values["mlp_activations"]) + 1) * width
+    dense = layers if experts == 1 else values.get("first_num_dense_layers", 0)
+    sparse = (layers - dense) // max(1, values.get("interleave_moe_layer_step", 1))
+    feed_forward = dense * values["mlp_dim"] + sparse * experts * values["moe_mlp_dim"]
+    embeddings = values["vocab_size"] * width * (1 if values["logits_via_embedding"] else 2)
+    return int(embeddings + layers * attention + matrices * feed_forward)
+
+
+def _state_bytes(values: Mapping[str, Any]) -> tuple[int, int]:
+    """Of the weights, and of the optimiser's moments."""
+
+    def size(dtype: object) -> int:
+        return _parameters(values) * (2 if "16" in str(dtype) else 4)
+
+    weights, first = size(values["weight_dtype"]), size(values["mu_dtype"] or values["weight_dtype"])
+    return weights, {"sgd": 0, "muon": first}.get(values["opt_type"], first + weights)
+
+
+def capacity_warnings(
+    resolved: Resolved, recipe: Recipe, node: Node, is_local: bool, saved: int
+) -> list[str]:
+    """`saved` is the number of checkpoints that are on the disk already."""
+    values, warnings = resolved.values, []
+    weights, moments = _state_bytes(values)
+    on_device = weights + moments * (not values.get("optimizer_memory_host_offload"))
+    shards = math.prod(size for axis, size in resolved.mesh.items() if axis not in _REPLICATING_AXES)
+    known = [gpu.memory_bytes for gpu in node.facts.gpus or [] if gpu.memory_bytes]
+    if recipe.on_gpus and resolved.mesh and not values.get("shard_optimizer_over_data"):
+        if on_device / shards > (memory := min(known, default=_LARGEST_GPU)):
+            warnings.append(
+                f"The weights and the optimiser alone need about {format_size(on_device / shards)} "
+                f"on each GPU, and {'these have' if known else 'none has more than'} {format_size(memory)}. "
+                "Shard them over more nodes, with dcn_fsdp_parallelism=-1 dcn_data_parallelism=1."
+            )
+    elif is_local and on_device > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        warnings.append(
+            f"The weights and the optimiser alone need about {format_size(on_device)}, and this machine has "
+            f"{format_size(memory)}. --tiny shrinks the model."
+        )
+    if folder := recipe.checkpoints:
+        # The oldest goes only once the newest is whole.
+        count = values["steps"] // max(1, values["checkpoint_period"]) + 2
+        count = min(count, (values.get("max_num_checkpoints_to_keep") or count) + 1)
+        if (count - saved) * (weights + moments) > (free := files.free_bytes(folder)):
+            warnings.append(
+                f"{count} checkpoints of about {format_size(weights + moments)} each will not fit in the "
+                f"{format_size(free)} that are free for {folder}. "
+                "Lower max_num_checkpoints_to_keep, or change --output."
+            )
+    return warnings
+
+
+def corpus_warnings(values: Mapping[str, Any], corpus: Corpus) -> list[str]:
+    per_step = values.get("global_batch_size_to_load", 0) * values.get("max_target_length", 0)
+    if not per_step or not isinstance(values.get("num_epoch"), int):
+        return []
+    steps = corpus.size / _BYTES_PER_TOKEN / per_step
+    if steps * values["num_epoch"] >= values["steps"]:
+        return []
+    return [
+        f"The data will last for about {math.floor(steps * values['num_epoch']):,} of the "
+        f"{values['steps']:,} steps. num_epoch={math.ceil(1.25 * values['steps'] / steps)} would repeat it often enough."
+    ]
+
+
+def refuse_too_few_documents(corpus: Corpus, flag: str, nodes: int) -> None:
+    if corpus.documents < nodes:
+        raise BadInput(
+            f"{flag} has {corpus.documents} document{'s' * (corpus.documents > 1)}, too few for {nodes} nodes"
+        )
+
+
+def prove_shared(session: Session, checkpoints: Path | None, copies: Sequence[Path]) -> None:
+    """Every node must see our copies, and a mark that the first node makes beside the checkpoints."""
+
+    def failing(nodes: Sequence[Node], script: str, path: Path) -> dict[str, str]:
+        jobs = {node.rank: Job(["/bin/sh", "-c", script, str(path)]) for node in nodes}
+        endings = session.run(jobs, together=False, timeout=_PROBE_SECONDS).endings.values()
+        if lost := next((each for each in endings if each.fault), None):
+            raise Failure(f"Nothing was started: {lost.node} {lost.how}")
+        return {each.node.name: str(path) for each in endings if each.code}
+
+    def refuse(problem: str, nodes: Mapping[str, str]) -> None:
+        if nodes:
+            hint = "Put --output on a file system that all the nodes mount, at the same path."
+            raise BadInput(f"Nothing was started: {problem}", details=grouped(nodes), hint=hint)
+
+    for path in copies:
+        refuse("not every node can read the run's folder", failing(session.nodes, 'test -r "$0"', path))
+    if checkpoints and len(session.nodes) > 1:
+        mark, first = files.temporary_name(checkpoints), session.nodes[:1]
+        try:
+            refuse("the checkpoints' folder cannot be written", failing(first, 'mkdir -p "$0"', mark))
+            strangers = dict.fromkeys(
+                failing(session.nodes, 'test -w "$0"', mark), f"its {checkpoints.parent} is another"
+            )
+            refuse(f"not every node shares the checkpoints' folder with {first[0].name}", strangers)
+        finally:
+            failing(first, 'rmdir "$0"', mark)

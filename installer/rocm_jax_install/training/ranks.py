@@ -1,0 +1,115 @@
+"""What each rank is given: its variables, its command, and the files that go with them."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from rocm_jax_install.base import files
+from rocm_jax_install.base.redact import is_secret_name
+from rocm_jax_install.cluster import variables
+from rocm_jax_install.cluster.session import Job, Node
+from rocm_jax_install.cluster.variables import Setting, Settings
+from rocm_jax_install.env.activation import inside
+from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.state.prefix import Generation
+from rocm_jax_install.training import primus
+from rocm_jax_install.training.options import Options
+from rocm_jax_install.training.recipe import Recipe, Training, xla_flags
+
+TRAINER = "maxtext.trainers.pre_train.train"
+# Starts each line in which the training process gives one of its variables.
+VARIABLE_MARK = "@rocm-jax-variable "
+_SCRIPTS = Path(__file__).with_name("on_node")
+
+
+def argument(key: str, value: object) -> str:
+    if isinstance(value, Path):
+        value = (
+            str(value)
+            if re.fullmatch(r"[\w/.+-]+", str(value))
+            else json.dumps(str(value), ensure_ascii=False)
+        )
+    return f"{key}={value if isinstance(value, str) and value else json.dumps(value)}"
+
+
+def add_variables(
+    settings: Settings, generation: Generation, record: Installed, training: Training, recipe: Recipe
+) -> None:
+    cache, source = training.folder / "cache", "the run's folder"
+    if token := training.overrides.get("hf_access_token"):
+        settings["HF_TOKEN"] = Setting(str(token), "hf_access_token, kept off the command line")
+    variables.default(settings, "PYTHONUNBUFFERED", 1, "so that steps show as they come")
+    variables.default(settings, "DECOUPLE_GCLOUD", "TRUE", "keeps MaxText from looking for Google Cloud")
+    # Both write their settings as soon as they are imported.
+    variables.default(settings, "KERAS_HOME", cache / "keras", source)
+    variables.default(settings, "MPLCONFIGDIR", cache / "matplotlib", source)
+    if "HF_HOME" not in settings:
+        variables.default(settings, "HF_HUB_CACHE", cache / "huggingface/hub", source)
+        variables.default(settings, "HF_DATASETS_CACHE", cache / "huggingface/datasets", source)
+    # Compiled kernels take minutes, so they outlive the run where they can.
+    shared = generation.path.parent.parent / f"cache/kernels-{os.getuid()}"
+    for name, folder in record.activation.per_user.items():
+        place = (shared, "the prefix") if files.can_write(shared) else (cache, source)
+        variables.default(settings, name, place[0] / folder, place[1])
+    if recipe.saves_on_sigterm and settings["NNODES"].value == "1":
+        address = settings["JAX_COORDINATOR_ADDRESS"].value
+        variables.default(
+            settings, "JAX_COORDINATOR_BIND_ADDRESS", address, "no other node needs to reach it"
+        )
+    if recipe.route == "primus":
+        variables.default(settings, "DATA_PATH", training.folder / "data", source)
+        variables.default(settings, "DUMP_HLO_DIR", cache / "xla_dump", source)
+
+
+def _there(path: Path, generation: Generation, node: Node) -> Path:
+    """The node may hold this generation under another number."""
+    ours = path.is_relative_to(generation.path)
+    return node.generation.path / path.relative_to(generation.path) if ours else path
+
+
+def _options_of_rank(recipe: Recipe, settings: Settings) -> Options:
+    # Every rank would empty the one metrics file, and then append to it.
+    return recipe.options | ({} if settings["NODE_RANK"].value == "0" else {"metrics_file": ""})
+
+
+def command(recipe: Recipe, generation: Generation, node: Node, settings: Settings) -> list[str]:
+    words: list[Path | str] = [node.generation.python]
+    if recipe.route == "primus":
+        words += [node.scratch / "through_primus.py", node.generation.path / "Primus"]
+        words.append(node.scratch / recipe.config.name)
+    else:
+        words += [node.scratch / "start.py", _there(recipe.config, generation, node)]
+        words += [argument(key, value) for key, value in _options_of_rank(recipe, settings).items()]
+    return list(map(str, words))
+
+
+def job(recipe: Recipe, generation: Generation, training: Training, node: Node, settings: Settings) -> Job:
+    # Primus prints what --env gives it, and overwrites no secret.
+    kept = [name for name in settings if not is_secret_name(name) and "proxy" not in name.lower()]
+    instructions = {
+        "primus": recipe.route == "primus",
+        "trainer": TRAINER,
+        "joins_cpus": recipe.effective.get("hardware") == "cpu"
+        and (settings["NNODES"].value != "1" or recipe.saves_on_sigterm),
+        "saves_on_sigterm": recipe.saves_on_sigterm,
+        "replays_data": recipe.keeps_checkpoints and recipe.effective.get("dataset_type") in ("hf", "tfds"),
+        "kept": kept,
+        "xla_flags": {flag.partition("=")[0]: flag for flag in xla_flags(training, settings)},
+        "needs_autotuning": recipe.needs_autotuning,
+        "reported": [*variables.OF_THE_STACK, *settings, *generation.record().variables],
+        "mark": VARIABLE_MARK,
+    }
+    texts = {path.name: path.read_text() for path in _SCRIPTS.glob("*.py")}
+    texts["job.json"] = json.dumps(instructions)
+    if recipe.route == "primus":
+        folder, options = _there(recipe.config.parent, generation, node), _options_of_rank(recipe, settings)
+        texts[recipe.config.name] = primus.experiment(recipe.config, folder, options, recipe.dropped, kept)
+    return Job(
+        inside(node.generation.env_script, command(recipe, generation, node, settings)),
+        variables.values(settings),
+        Path.cwd(),
+        folders=[training.folder],
+        files={name: text.encode() for name, text in texts.items()},
+        handles_sigterm=recipe.saves_on_sigterm,
+    )
