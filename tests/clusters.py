@@ -64,9 +64,10 @@ class Lab(contextlib.ExitStack):
     """Commands run on its login node. node3 sees neither the installer nor anything under `private`.
 
     With `gpus`, node1 and node2 have eight MI300X each. `gres` is Slurm's name for them, if it knows them.
+    `conf` has further lines for slurm.conf.
     """
 
-    def __init__(self, folder, *, gpus=False, gres=None):
+    def __init__(self, folder, *, gpus=False, gres=None, conf=""):
         super().__init__()
         if absent := [name for name in _PROGRAMS if not shutil.which(name, path=_SEARCH)]:
             pytest.skip(f"needs {', '.join(absent)}; see .ci/packages/cluster.txt")
@@ -78,6 +79,8 @@ class Lab(contextlib.ExitStack):
         for name, text in {"slurm.conf": SLURM_CONF, "sshd_config": SSHD_CONFIG, "ssh": SSH_CONFIG}.items():
             known = f"Gres={gres}:8" if gres else ""
             (folder / name).write_text(text.format(lab=folder, scripts=SCRIPTS, gres=known))
+        with (folder / "slurm.conf").open("a") as file:
+            file.write(conf)
         if gpus:
             (folder / "machine").symlink_to(with_gpus(folder)[-1])
         if gres:
@@ -141,6 +144,14 @@ class Lab(contextlib.ExitStack):
         return sorted(
             (job, node, len(gpus.split(",")) * bool(gpus), int(cpus)) for job, node, gpus, cpus in rows
         )
+
+    def trainers(self):
+        """The id of each rank's training process, in the lab, by its rank."""
+        script = (
+            "for p in /proc/[0-9]*; do if grep -qz '/start[.]py$' $p/cmdline; then "
+            "echo $(tr '\\0' '\\n' <$p/environ | sed -n 's/^NODE_RANK=//p') ${p#/proc/}; fi; done 2>&-"
+        )
+        return dict(map(int, line.split()) for line in self.shell(script).splitlines())
 
     def leftovers(self):
         """Processes of the launcher, its agents and the tests' commands, on any node."""

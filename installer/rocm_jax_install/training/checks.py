@@ -154,9 +154,10 @@ def corpus_warnings(values: Mapping[str, Any], corpus: Corpus) -> list[str]:
     steps = corpus.size / _BYTES_PER_TOKEN / per_step
     if steps * values["num_epoch"] >= values["steps"]:
         return []
+    lasts, enough = math.floor(steps * values["num_epoch"]), math.ceil(1.25 * values["steps"] / steps)
     return [
-        f"The data will last for about {math.floor(steps * values['num_epoch']):,} of the "
-        f"{values['steps']:,} steps. num_epoch={math.ceil(1.25 * values['steps'] / steps)} would repeat it often enough."
+        f"The data will last for about {lasts:,} of the {values['steps']:,} steps. "
+        f"num_epoch={enough} would repeat it often enough."
     ]
 
 

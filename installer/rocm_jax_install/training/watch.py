@@ -114,11 +114,11 @@ class Stopper:
     def __init__(self, session: Session, launcher: Launcher, watch: Watch, recipe: Recipe) -> None:
         self._session, self._launcher, self._watch, self._recipe = session, launcher, watch, recipe
         self._asked: tuple[float, int] | None = None
-        # The time that is kept for the last save, and the moment at which that begins.
-        self._margin, self._deadline = 0.0, float("inf")
+        # The time that is kept for the last save, and when to ask next how much is left.
+        self._margin, self._next_look = 0.0, float("inf")
         if recipe.keeps_checkpoints and (left := launcher.seconds_left()) is not None:
             self._margin = min(_LONGEST_SAVE_SECONDS, left / 4)
-            self._deadline = time.monotonic() + left - self._margin
+            self._next_look = time.monotonic() + self._margin / 10
         self.signal: int | None = None
         self.out_of_time = False
 
@@ -145,10 +145,11 @@ class Stopper:
                 signal.signal(number, handler)
 
     def _cause(self) -> str | None:
-        if not self.out_of_time and time.monotonic() > self._deadline:
-            # The limit may have been raised.
-            spare = (self._launcher.seconds_left() or 0) - self._margin
-            self._deadline, self.out_of_time = time.monotonic() + spare, spare < 2
+        # A time limit can change while the job runs.
+        if not self.out_of_time and time.monotonic() > self._next_look:
+            left = self._launcher.seconds_left()
+            self.out_of_time = left is not None and left <= self._margin
+            self._next_look = time.monotonic() + self._margin / 10
         if self.signal:
             return f"Got {signal.Signals(self.signal).name}"
         if self._session.warned:

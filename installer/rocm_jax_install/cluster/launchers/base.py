@@ -64,8 +64,8 @@ class Launcher(abc.ABC):
         """The commands for a dry run."""
         return []
 
-    def batch_directives(self) -> list[str]:
-        """The lines that head a batch script."""
+    def batch_directives(self, *, requeues: bool = False) -> list[str]:
+        """The lines that head a batch script. With `requeues`, the job may be run several times."""
         raise BadInput("--sbatch needs --nodes N, and does not go with --hosts")
 
     def chose_gpus(self, seen: Mapping[str, str]) -> bool:

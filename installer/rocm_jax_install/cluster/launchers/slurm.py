@@ -124,6 +124,8 @@ class Slurm(Launcher):
             console.warn(
                 f"Job {self.job} has {min(counts)} to {max(counts)} GPUs a node; each rank gets the least"
             )
+        if counts and not any(counts) and self.nodes.needs_gpus and (usual := self._usual_node()[0]):
+            console.warn(f"Job {self.job} holds no GPU. Ask for them with the allocation: --gres=gpu:{usual}")
         return min(counts, default=0)
 
     def step_command(self) -> list[str]:
@@ -196,7 +198,7 @@ class Slurm(Launcher):
     def preview(self) -> list[list[str]]:
         return [*([] if self.job else [["salloc", *self.allocation_options()]]), self.step_command()]
 
-    def batch_directives(self) -> list[str]:
+    def batch_directives(self, *, requeues: bool = False) -> list[str]:
         if any("\n" in option for option in self.nodes.options):
             raise BadInput("--slurm: a batch script cannot hold an option with a line break")
         # An option and its value may be two words, and belong on one line.
@@ -204,7 +206,8 @@ class Slurm(Launcher):
         for word in self.allocation_options():
             lines += [[]] * word.startswith("-")
             lines[-1] = [*lines[-1], word]
-        return [f"#SBATCH {shlex.join(words)}" for words in lines]
+        # A requeued job would empty its output file. The user's own options come later, and win.
+        return [f"#SBATCH {shlex.join(words)}" for words in [["--requeue"], ["--open-mode=append"]] * requeues + lines]
 
     def chose_gpus(self, seen: Mapping[str, str]) -> bool:
         return bool(seen.get("SLURM_STEP_GPUS") or seen.get("SLURM_JOB_GPUS"))
