@@ -58,3 +58,8 @@ def test_an_endless_line_keeps_its_ends_and_stays_one_line(tmp_path):
 )
 def test_prefixes_come_off_and_indentation_stays(prefix, rank):
     assert split_prefix(prefix + '  File "a.py"') == (rank, '  File "a.py"')
+
+
+def test_a_log_that_was_truncated_under_its_writer_still_reads(tmp_path):
+    (tmp_path / "log").write_bytes(bytes(5000) + b"first\nsecond\n")
+    assert list(read_lines(tmp_path / "log"))[1:] == ["second"]

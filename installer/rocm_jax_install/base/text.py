@@ -1,9 +1,7 @@
-"""Reads text files as people save them: with or without a BOM, in UTF-8 or UTF-16, any line ending.
+"""Reads text in UTF-8, -16 or -32 with any line ending, and formats sizes, times, tables and CSV cells."""
 
-Also words sizes, times, tables and cells for them.
-"""
-
-import codecs
+import io
+import json
 import re
 from pathlib import Path
 
@@ -13,16 +11,14 @@ MIB = 1 << 20
 
 
 def detect_encoding(start: bytes) -> str:
-    """The codec for a file that begins with these bytes. It drops a BOM."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(start) >= 4 and start[0] and start[2] and not (start[1] or start[3]):
-        return "utf-16-le"
-    if len(start) >= 4 and start[1] and start[3] and not (start[0] or start[2]):
-        return "utf-16-be"
-    return "utf-8-sig"
+    """The codec for a file that begins with these bytes. It drops a byte order mark."""
+    # A log that was truncated under its writer begins with a run of zeros, which is no sign of UTF-32.
+    return json.detect_encoding(start if any(start[:4]) else b"")
+
+
+def as_text(file: io.BufferedReader, errors: str = "strict") -> io.TextIOWrapper:
+    """The file as text, with \\n line endings."""
+    return io.TextIOWrapper(file, detect_encoding(file.peek(4)), errors)
 
 
 def read_text(path: Path, limit: int = MIB) -> str:
@@ -35,11 +31,10 @@ def read_text(path: Path, limit: int = MIB) -> str:
     if len(data) > limit:
         raise BadInput(f"{path} is larger than the limit of {limit // MIB} MiB")
     try:
-        text = data.decode(detect_encoding(data[:4]))
+        return as_text(io.BufferedReader(io.BytesIO(data))).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}, line {line}: this is not UTF-8 text", hint="Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def spreadsheet_cell(text: str, *, never_a_number: bool = False) -> str:

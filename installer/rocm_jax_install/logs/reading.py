@@ -1,21 +1,22 @@
-"""Streams a log as people keep it, and sees through what launchers put in front of each line."""
+"""Streams a log, plain or gzipped, and removes the prefixes that launchers put on each line."""
 
-import codecs
 import contextlib
+import gzip
+import io
 import re
 import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, cast
 
 from rocm_jax_install.base.errors import BadInput
-from rocm_jax_install.base.text import detect_encoding
+from rocm_jax_install.base.text import as_text
 
 STDIN = "-"
-_CHUNK = 1 << 20
-# A line that outgrows a chunk keeps this many characters of its start and of its end.
-_KEPT_OF_LONG_LINE = 1 << 16
+_BLOCK = 1 << 19
+# A longer line keeps this many characters of its start and of its end.
+_LONGEST_LINE, _KEPT_OF_LONG_LINE = 1 << 20, 1 << 16
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {
     b"\xfd7zXZ\x00": "xz -dc",
@@ -27,6 +28,8 @@ _OTHER_FORMATS = {
 _COLOURS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _LEVEL = r"\[(?:TRACE|DEBUG|INFO|SUCCESS|WARN|WARNING|ERROR|CRITICAL) *\]"
 _PREFIX = re.compile(
+    # kubectl logs --timestamps and CI systems, then Ray.
+    r"(?:\d{4}-\d\d-\d\dT[\d:.]+Z )?(?:\([^()]{1,80} pid=\d+[^()]{0,60}\) )?"
     # srun --label, then mpirun --tag-output or torchrun.
     r"(?: *(?P<task>\d{1,6}):(?: |$))?"
     r"(?:\[\d+,(?P<mpi>\d+)\] ?<std(?:out|err)>:|\[rank(?P<torch>\d+)\]: ?)?"
@@ -65,8 +68,15 @@ def read_blocks(source: Path | str) -> Iterator[str]:
     """
     name = "standard input" if str(source) == STDIN else str(source)
     try:
-        with contextlib.nullcontext(sys.stdin.buffer) if str(source) == STDIN else open(source, "rb") as file:
-            yield from _whole_lines(_decoded(_unpacked(file, name)))
+        with _opened(source) as file:
+            text = as_text(_unpacked(file, name), errors="replace")
+            try:
+                while block := text.read(_BLOCK):
+                    yield block if block.endswith("\n") else block + _rest_of_line(text)
+            finally:
+                text.detach()  # Or it would close stdin.
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise BadInput(f"{name} is a damaged gzip file: {error}") from None
     except OSError as error:
         raise BadInput(f"Cannot read {name}: {error.strerror}") from None
 
@@ -77,63 +87,43 @@ def read_lines(source: Path | str) -> Iterator[str]:
         yield from block[:-1].split("\n")
 
 
-def _unpacked(file: BinaryIO, name: str) -> Iterator[bytes]:
-    data = file.read(_CHUNK)
+def _opened(source: Path | str) -> contextlib.AbstractContextManager[io.BufferedReader]:
+    if str(source) != STDIN:
+        return open(source, "rb")
+    if sys.stdin is None:
+        raise BadInput("Cannot read standard input: it is closed", hint="Name a log, or pipe one in.")
+    return contextlib.nullcontext(cast(io.BufferedReader, sys.stdin.buffer))
+
+
+def _unpacked(file: io.BufferedReader, name: str) -> io.BufferedReader:
+    start = file.peek(8)
     for magic, program in _OTHER_FORMATS.items():
-        if data.startswith(magic):
+        if start.startswith(magic):
             raise BadInput(
                 f"{name} is compressed, and not with gzip",
                 hint=f"Pipe it through `{program}`, and give - as the file name.",
             )
-    if data.startswith(_GZIP):
-        yield from _inflated(data, file, name)
-        return
-    while data:
-        yield data
-        data = file.read(_CHUNK)
+    return io.BufferedReader(_Gunzipped(file)) if start.startswith(_GZIP) else file
 
 
-def _inflated(data: bytes, file: BinaryIO, name: str) -> Iterator[bytes]:
-    """Unlike gzip.open, this gives all that there is of a file whose writer was killed."""
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 16)
-    while True:
+class _Gunzipped(io.RawIOBase):
+    """A gzip file that simply ends where its writer was killed."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file = gzip.GzipFile(fileobj=file)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
         try:
-            plain = inflater.decompress(data, _CHUNK)
-        except zlib.error as error:
-            raise BadInput(f"{name} is a damaged gzip file: {error}") from None
-        if plain:
-            yield plain
-        if inflater.eof:
-            data = (inflater.unused_data + file.read(len(_GZIP))).lstrip(b"\0")
-            inflater = zlib.decompressobj(zlib.MAX_WBITS | 16)
-        else:
-            data = inflater.unconsumed_tail
-        data = data or file.read(_CHUNK)
-        if not (data or plain):
-            return
+            return self._file.readinto1(buffer)
+        except EOFError:
+            return 0
 
 
-def _decoded(chunks: Iterator[bytes]) -> Iterator[str]:
-    first = next(chunks, b"")
-    decoder = codecs.getincrementaldecoder(detect_encoding(first[:4]))(errors="replace")
-    yield decoder.decode(first)
-    yield from map(decoder.decode, chunks)
-    yield decoder.decode(b"", final=True)
-
-
-def _whole_lines(texts: Iterator[str]) -> Iterator[str]:
-    pending = ""
-    for text in texts:
-        text = pending + text
-        # A \r at the very end may be the first half of \r\n, so it waits for the next text.
-        held = "\r" if text.endswith("\r") else ""
-        if "\r" in text:
-            text = text.removesuffix(held).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-        end = text.rfind("\n") + 1
-        if end:
-            yield text[:end]
-        pending = text[end:] + held
-        if len(pending) > _CHUNK:
-            pending = f"{pending[:_KEPT_OF_LONG_LINE]} ... {pending[-_KEPT_OF_LONG_LINE:]}"
-    if pending:
-        yield pending.removesuffix("\r") + "\n"
+def _rest_of_line(text: io.TextIOWrapper) -> str:
+    rest = text.readline(_LONGEST_LINE)
+    while not rest.endswith("\n") and (more := text.readline(_LONGEST_LINE)):
+        rest = f"{rest[:_KEPT_OF_LONG_LINE]} ... {(rest + more)[-_KEPT_OF_LONG_LINE:]}"
+    return rest.removesuffix("\n") + "\n"
