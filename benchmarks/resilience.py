@@ -117,7 +117,13 @@ def main(prefix, steps=400, folder=None):
         print("|---|---|---|---|---|---|---|")
         faults = ("Time limit", "`kill -9` during a save", "Lost node")
         for fault, at, before, after in zip(faults, times, rough.attempts, rough.attempts[1:], strict=False):
-            cells = [fault, before["ending"], before["last_step"], after["resumed_from"], ", ".join(after["nodes"])]
+            cells = [
+                fault,
+                before["ending"],
+                before["last_step"],
+                after["resumed_from"],
+                ", ".join(after["nodes"]),
+            ]
             cells += [f"{after[key] - at:.0f} s" for key in ("started", "first_step_at")]
             print(f"| {' | '.join(map(str, cells))} |")
         wanted, got = calm.losses(), rough.losses()

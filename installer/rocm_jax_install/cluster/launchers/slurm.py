@@ -207,7 +207,10 @@ class Slurm(Launcher):
             lines += [[]] * word.startswith("-")
             lines[-1] = [*lines[-1], word]
         # A requeued job would empty its output file. The user's own options come later, and win.
-        return [f"#SBATCH {shlex.join(words)}" for words in [["--requeue"], ["--open-mode=append"]] * requeues + lines]
+        return [
+            f"#SBATCH {shlex.join(words)}"
+            for words in [["--requeue"], ["--open-mode=append"]] * requeues + lines
+        ]
 
     def chose_gpus(self, seen: Mapping[str, str]) -> bool:
         return bool(seen.get("SLURM_STEP_GPUS") or seen.get("SLURM_JOB_GPUS"))
