@@ -1,6 +1,5 @@
 """Why an attempt ended, from what the ranks, the scheduler and the logs say."""
 
-import shlex
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from rocm_jax_install.cluster.session import Ending, Node, Results
 from rocm_jax_install.logs import explain
 from rocm_jax_install.logs.verdict import Verdict
 from rocm_jax_install.training.attempts import EndingKind
-from rocm_jax_install.training.recipe import Recipe
 from rocm_jax_install.training.watch import Stopper, Watch
 
 _FINDINGS_SHOWN = 2
@@ -105,13 +103,3 @@ def _out_of_data(node: Node, verdict: Verdict) -> End:
         hint="Raise num_epoch, the number of times that the data is read, or lower steps.",
     )
     return End("failed", failure, node)
-
-
-def way_on(recipe: Recipe, folder: Path, checkpoint: int | None) -> str:
-    """What is left of a run that did not finish, and how to go on with it."""
-    if not recipe.keeps_checkpoints:
-        return "Nothing was saved: checkpoints are off. enable_checkpointing=true turns them on."
-    again = f"run the same command with --output {shlex.quote(str(folder))}"
-    if checkpoint is None:
-        return f"There is no checkpoint here yet. To try again, {again}"
-    return f"The last checkpoint is of step {checkpoint}. To go on from it, {again}"

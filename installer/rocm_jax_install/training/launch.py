@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shutil
-import signal
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -211,10 +210,8 @@ def attempt(
         account.update(ended=ended, last_step=last_step, ending=end.kind, reason=end.reason)
     for finding in verdict.warnings:
         console.warn("\n".join(explain.describe(finding)))
-    checkpoint = run_folder.latest_step(recipe.checkpoints)
     if end.kind == "stopped" and stopper.signal:
-        console.say(endings.way_on(recipe, folder, checkpoint))
-        raise Interrupted(signal.Signals(stopper.signal))
+        raise Interrupted(stopper.signal)
     return TrainingResult(
         recipe,
         end.failure,
@@ -229,5 +226,5 @@ def attempt(
         end.node.name if end.node and end.kind in ("node-lost", "hang") else None,
         end.retry_helps,
         account.entry.resumed_from,
-        checkpoint,
+        run_folder.latest_step(recipe.checkpoints),
     )

@@ -58,14 +58,16 @@ class Preparation:
         warnings = checks.missing_files(recipe, self.choice.is_local)
         # The cpu release can show a job that is meant for GPUs, but cannot tell whether it fits them.
         asks = self.training.validate and (recipe.on_gpus or recipe.effective.get("hardware") == "cpu")
-        resolved = validation.resolve(self.generation, recipe, settings, self.user) if asks else None
+        saved = run_folder.saved_steps(recipe.checkpoints)
+        is_foreign = saved and not run_folder.read(self.training.folder)
+        foreign = Path(f"{recipe.checkpoints}/{saved[-1]}/items") if is_foreign else None
+        resolved = validation.resolve(self.generation, recipe, settings, self.user, foreign) if asks else None
         values = resolved.values if resolved else recipe.effective
         if self.tokenizer:
             checks.refuse_small_vocabulary(values, self.tokenizer)
         if resolved:
             checks.refuse_uneven_batch(resolved)
-            saved = len(run_folder.saved_steps(recipe.checkpoints))
-            warnings += checks.capacity_warnings(resolved, recipe, node, self.choice.is_local, saved)
+            warnings += checks.capacity_warnings(resolved, recipe, node, self.choice.is_local, len(saved))
         run_folder.refuse_changes(self.training.folder, self.fixed(recipe))
         self.warnings += [each for each in warnings if each not in self.warnings]
         return values

@@ -1,19 +1,21 @@
 """Keeps a training going across time limits, preemption and faults, for as long as another try can help."""
 
+import shlex
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from rocm_jax_install.base import console
-from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.errors import Failure, Interrupted
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.launchers.base import Launcher, node_timeout
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import attempts, endings, launch, preparation, run_folder
+from rocm_jax_install.training import attempts, launch, preparation, run_folder
 from rocm_jax_install.training.launch import TrainingResult
 from rocm_jax_install.training.preparation import Preparation
-from rocm_jax_install.training.recipe import Training
+from rocm_jax_install.training.recipe import Recipe, Training
 from rocm_jax_install.training.watch import OnLine
 
 # A node that does not answer is waited for as long as a reboot may take: this many of its timeouts.
@@ -32,7 +34,21 @@ def train(
         saved, steps = run_folder.latest_step(run.recipe.checkpoints), run.recipe.effective.get("steps")
         if saved is not None and isinstance(steps, int) and 0 < steps <= saved + 1:
             return TrainingResult(run.recipe, None, [], [], 0, None, None, 0, checkpoint=saved)
-        return _Restarter(run, on_line).finish(launcher_for(choice, user))
+        try:
+            return _Restarter(run, on_line).finish(launcher_for(choice, user))
+        except Interrupted:
+            console.say(_way_on(run.recipe, run.training.folder))
+            raise
+
+
+def _way_on(recipe: Recipe, folder: Path) -> str:
+    """What is left of a run that did not finish, and how to go on with it."""
+    if not recipe.keeps_checkpoints:
+        return "Nothing was saved: checkpoints are off. enable_checkpointing=true turns them on."
+    again = f"run the same command with --output {shlex.quote(str(folder))}"
+    if (checkpoint := run_folder.latest_step(recipe.checkpoints)) is None:
+        return f"There is no checkpoint here yet. To try again, {again}"
+    return f"The last checkpoint is of step {checkpoint}. To go on from it, {again}"
 
 
 class _Restarter:
@@ -113,7 +129,5 @@ class _Restarter:
         assert result.failure
         result.failure.details += [obstacle] * bool(obstacle)
         if result.checkpoint is not None or result.ending not in ("failed", "hang"):
-            result.failure.details.append(
-                endings.way_on(result.recipe, self._run.training.folder, result.checkpoint)
-            )
+            result.failure.details.append(_way_on(result.recipe, self._run.training.folder))
         return result

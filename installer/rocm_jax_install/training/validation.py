@@ -96,9 +96,13 @@ def close() -> None:
 
 
 def resolve(
-    generation: Generation, recipe: Recipe, settings: Settings, user: Mapping[str, str]
+    generation: Generation,
+    recipe: Recipe,
+    settings: Settings,
+    user: Mapping[str, str],
+    checkpoint: Path | None = None,
 ) -> Resolved | None:
-    """Raises what MaxText would. None if this MaxText cannot be asked."""
+    """Raises what MaxText would. None if this MaxText cannot be asked. A `checkpoint` must fit the model."""
     if not (validator := _validator(generation)):
         return None
     # The run's own paths do not matter to it, and without them one answer serves every folder.
@@ -115,6 +119,7 @@ def resolve(
         "primus": generation.path / "Primus",
         "arguments": [recipe.config, *(ranks.argument(key, value) for key, value in options.items())],
         "experiment": None,
+        "checkpoint": checkpoint,
     }
     if recipe.route == "primus":
         request["experiment"] = primus.experiment(

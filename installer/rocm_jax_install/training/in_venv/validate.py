@@ -134,6 +134,20 @@ def fill_mesh(pyconfig: Any, config: Any, devices: int) -> dict[str, int]:
     return sizes
 
 
+def refuse_another_models(checkpoint: str, config: Any) -> None:
+    """For a checkpoint of unknown origin. The size of its embedding table tells most models apart."""
+    metadata = importlib.import_module("orbax.checkpoint").PyTreeCheckpointer().metadata(checkpoint)
+    saved = getattr(metadata, "item_metadata", metadata)["params"]["params"]["token_embedder"][
+        "embedding"
+    ].shape
+    if tuple(saved) != (config.vocab_size, config.emb_dim):
+        raise Refusal(
+            f"{checkpoint} is another model's: it embeds {saved[0]:,} ids in {saved[1]:,} dimensions, "
+            f"and this one {config.vocab_size:,} in {config.emb_dim:,}",
+            "Give this run an --output, or a run_name, of its own.",
+        )
+
+
 def validate(pyconfig: Any, request: Table) -> Table:
     with tempfile.TemporaryDirectory() as folder, as_on_the_nodes(pyconfig, request):
         arguments, shape = request["arguments"], dict[str, Any]()
@@ -144,6 +158,8 @@ def validate(pyconfig: Any, request: Table) -> Table:
             validate_for_training(pyconfig, config)
         except (ValueError, AssertionError, NotImplementedError) as error:
             raise refusal(error) from None
+    if request["checkpoint"]:
+        refuse_another_models(request["checkpoint"], config)
     mesh = fill_mesh(pyconfig, config, request["devices"]) if request["devices_are_known"] else {}
     values = {key: getattr(value, "value", value) for key, value in config.get_keys().items()}
     return {"values": values, "mesh": mesh}

@@ -1,0 +1,170 @@
+"""--data and --tokenizer: the copies that `train` makes, read back with the real MaxText's libraries."""
+
+import bz2
+import gzip
+import json
+import lzma
+import os
+import pydoc_data.topics
+import re
+import signal
+import subprocess
+
+import pytest
+
+import cli
+from sites import Running
+
+pytestmark = pytest.mark.xdist_group("cpu")
+TEXTS = ["One, with é and ☃.", "Two\nlines.", "Three " * 50]
+ROWS = "".join(json.dumps({"id": 1, "text": text}) + "\n" for text in TEXTS)
+HUB = {name: value for name, value in os.environ.items() if name.startswith("HF_HUB_")}
+READ_BACK = """
+import glob, json, runpy, sys, sysconfig, types
+from array_record.python.array_record_data_source import ArrayRecordDataSource
+package = sys.modules["maxtext"] = types.ModuleType("maxtext")
+package.__path__ = [sysconfig.get_path("purelib") + "/maxtext"]
+from maxtext.input_pipeline.protos import example_pb2
+source = ArrayRecordDataSource(sorted(glob.glob(sys.argv[1] + "/*.array_record")))
+examples = (example_pb2.Example.FromString(source[index]) for index in range(len(source)))
+print(json.dumps([each.features.feature[sys.argv[2]].bytes_list.value[0].decode() for each in examples]))
+"""
+WRITE = """
+import json, sys, pyarrow, pyarrow.parquet, zstandard
+pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(map(json.loads, open("a.jsonl")))), "f.parquet")
+open("g.jsonl.zst", "wb").write(zstandard.compress(open("a.jsonl", "rb").read()))
+"""
+
+
+@pytest.fixture
+def python(cpu_prefix, tmp_path):
+    def python(script, *arguments, cwd=tmp_path):
+        command = [cpu_prefix / "venv/bin/python", "-Bc", script, *arguments]
+        env = cli.environment({"JAX_PLATFORMS": "cpu"})
+        return subprocess.run(command, env=env, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    return python
+
+
+@pytest.fixture
+def prepare(cpu_prefix, tmp_path):
+    """--sbatch makes the copies, and starts nothing."""
+
+    def prepare(*arguments, tokenizer="tokenizer.llama2", expect=0, env=None):
+        words = ["llama2-7b", "--tiny", "--tokenizer", tokenizer, "--output", "run", "--prefix", cpu_prefix]
+        words += ["--nodes", 1, "--sbatch", "--no-validate"]
+        return cli.run("train", *words, *arguments, cwd=tmp_path, expect=expect, env=env)
+
+    return prepare
+
+
+def test_every_format_gives_the_same_documents(prepare, python, tmp_path):
+    folder = tmp_path / "my [data]"
+    (folder / "deeper").mkdir(parents=True)
+    contents = {
+        "a.jsonl": ROWS.encode(),
+        "b.json.gz": gzip.compress(ROWS.encode()),
+        "c.JSONL.bz2": bz2.compress(ROWS.encode()),
+        "d.ndjson.xz": lzma.compress(ROWS.encode()),
+        "deeper/e.jsonl": ("\n" + ROWS + '{"text": null}\n').replace("\n", "\r\n").encode("utf-16"),
+        "README.md": b"Not data",
+        ".hidden.jsonl": b"Not data",
+    }
+    for name, content in contents.items():
+        (folder / name).write_bytes(content)
+    python(WRITE, cwd=folder)
+    assert "--data leaves out README.md." in prepare("--data", folder).stderr
+    assert json.loads(python(READ_BACK, "run/corpus/train", "text")) == TEXTS * 7
+
+
+def test_long_text_is_cut_at_line_ends_and_none_is_lost(prepare, python, tmp_path):
+    book = "".join(f"This is line {number} of a book.\n" for number in range(2000))
+    (tmp_path / "book.txt").write_text(book, "utf-8-sig", newline="\r\n")
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"body": "x" * 10_000}))
+    prepare("--data", "*.txt", "--eval-data", "rows.jsonl", "eval_data_columns=body")
+    pieces = json.loads(python(READ_BACK, "run/corpus/train", "text"))
+    assert "".join(pieces) == book
+    assert len(pieces) > 10 and all(piece.endswith("\n") for piece in pieces)
+    assert list(map(len, json.loads(python(READ_BACK, "run/corpus/eval", "body")))) == [4096, 4096, 1808]
+
+
+def test_a_copy_is_made_again_only_if_its_source_changes(prepare, tmp_path):
+    (tmp_path / "a.jsonl").write_text(ROWS)
+    assert "copying" in prepare("--data", "a.jsonl").stderr
+    assert "copying" not in prepare("--data", "./a.jsonl").stderr
+    (tmp_path / "a.jsonl").write_text(ROWS * 2)
+    assert "copying" in prepare("--data", "a.jsonl").stderr
+
+    (tmp_path / "run/output/llama2-7b/checkpoints/4").mkdir(parents=True)
+    (tmp_path / "a.jsonl").unlink()
+    assert "goes on with the copy that it began with" in prepare("--data", "a.jsonl").stderr
+    assert "a.jsonl then, " in prepare("--data", "b.jsonl", expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("other.txt", None, "--data: there is no "),
+        ("a.jsonl", b"\n \n", "The data is empty"),
+        ("a.jsonl", b'{"body": "x", "id": 1}\n', "line 1 has no column `text`; it has: body, id"),
+        ("a.jsonl", ROWS.encode() + b'{"text": "cut', "a.jsonl, line 4: this is not JSON"),
+        ("a.jsonl", b'{"text": [1, 2]}\n', "`text` holds list, not text"),
+        ("a.jsonl.gz", gzip.compress(ROWS.encode())[:-20], "Cannot read "),
+        ("a.parquet", b"not parquet", "Cannot read "),
+        ("a.txt", "café au lait".encode("latin-1"), "is not UTF-8 text"),
+        ("a.csv", b"text\nx\n", "has no data in a format that we read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_data_is_refused_and_leaves_nothing(prepare, tmp_path, name, content, words):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    assert words in prepare("--data", name, expect=2).stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_tokenizers_type_comes_from_its_contents(prepare, cpu_prefix, tmp_path):
+    shipped = next(cpu_prefix.glob("venv/lib/*/site-packages/maxtext/assets/tokenizers"))
+    (tmp_path / "tokenizer.model").symlink_to(shipped / "tokenizer_llama3.tiktoken")
+    prepare(tokenizer="tokenizer.model")
+    assert (tmp_path / "run/tokenizer/tokenizer.tiktoken").exists()
+    (tmp_path / "notes.model").write_text("not a tokenizer at all")
+    assert "neither a SentencePiece nor a tiktoken" in prepare(tokenizer="notes.model", expect=2).stderr
+
+
+def losses(folder):
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return {int(row["step"]): row["learning/loss"] for row in rows if "learning/loss" in row}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "data",
+    [
+        ["--data", "help.jsonl", "--tokenizer", "openai-community/gpt2", "grain_worker_count=1"],
+        [
+            *("dataset_type=hf", "hf_path=json", "hf_train_files=help.jsonl"),
+            *("tokenizer_path=openai-community/gpt2", "enable_checkpointing=true", "num_epoch=9"),
+        ],
+    ],
+    ids=["ours", "hf"],
+)
+def test_real_text_goes_on_after_ctrl_c_as_if_nothing_had_happened(cpu_prefix, tmp_path, data):
+    rows = (json.dumps({"text": text}) + "\n" for text in pydoc_data.topics.topics.values())
+    (tmp_path / "help.jsonl").write_text("".join(rows))
+    words = ["train", "llama2-7b", "--tiny", *data, "--prefix", str(cpu_prefix), "checkpoint_period=1000"]
+    words += ["learning_rate_schedule_steps=500", "--output"]
+    in_folder = ["env", "--chdir", str(tmp_path), *cli.PROGRAM]
+    running = Running([*in_folder, *words, "stopped", "steps=500"], cli.environment(HUB), tmp_path / "log")
+    running.wait_for(lambda: "step    2 " in running.output)
+    running.send_signal(signal.SIGINT)
+    assert running.wait(300) == 130
+    saved = int(re.search(r"The last checkpoint is of step (\d+)", running.output)[1])
+    assert saved > 2
+
+    for folder in ("stopped", "whole"):
+        done = cli.run(*words, folder, f"steps={saved + 5}", cwd=tmp_path, env=HUB)
+        assert (f"Resuming from the checkpoint of step {saved}." in done.stderr) == (folder == "stopped")
+    whole = losses(tmp_path / "whole")
+    assert 10.5 < whole[0] < 11.6
+    assert losses(tmp_path / "stopped") == pytest.approx(whole, abs=1e-4)
