@@ -164,6 +164,14 @@ def launcher_of(running):
     return int(Path(f"/proc/{running.pid}/task/{running.pid}/children").read_text())
 
 
+def without_network():
+    """A wrapper for commands, which then reach nothing but a loopback interface of their own."""
+    if not shutil.which("ip", path=_SEARCH) or not _can_unshare("--map-root-user", "--net"):
+        pytest.skip("needs a network namespace")
+    script = f'{shutil.which("ip", path=_SEARCH)} link set lo up && exec "$@"'
+    return ["unshare", "--map-root-user", "--net", "sh", "-c", script, "sh"]
+
+
 def with_gpus(folder, model="MI300X", count=8, rdma=()):
     """A wrapper for commands. `rdma` holds (device, state, Gb/s)."""
     if not _can_unshare("--map-root-user", "--mount"):

@@ -9,10 +9,12 @@ import pydoc_data.topics
 import re
 import signal
 import subprocess
+import sys
 
 import pytest
 
 import cli
+from clusters import without_network
 from sites import Running
 
 pytestmark = pytest.mark.xdist_group("cpu")
@@ -50,10 +52,10 @@ def python(cpu_prefix, tmp_path):
 def prepare(cpu_prefix, tmp_path):
     """--sbatch makes the copies, and starts nothing."""
 
-    def prepare(*arguments, tokenizer="tokenizer.llama2", expect=0, env=None):
+    def prepare(*arguments, tokenizer="tokenizer.llama2", **options):
         words = ["llama2-7b", "--tiny", "--tokenizer", tokenizer, "--output", "run", "--prefix", cpu_prefix]
         words += ["--nodes", 1, "--sbatch", "--no-validate"]
-        return cli.run("train", *words, *arguments, cwd=tmp_path, expect=expect, env=env)
+        return cli.run("train", *words, *arguments, cwd=tmp_path, **options)
 
     return prepare
 
@@ -121,6 +123,22 @@ def test_bad_data_is_refused_and_leaves_nothing(prepare, tmp_path, name, content
         (tmp_path / name).write_bytes(content)
     assert words in prepare("--data", name, expect=2).stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_a_data_set_on_the_hub_is_fetched_once_with_its_splits(prepare, python, tmp_path):
+    (tmp_path / "hub").mkdir()
+    (tmp_path / "hub/train.jsonl").write_text(ROWS)
+    (tmp_path / "hub/validation.jsonl").write_text('{"text": "Held out."}\n')
+    words, options = ["--data", "owner/corpus", "--eval-data", "owner/corpus"], {"env": {"HOME": tmp_path}}
+    hub = [*without_network(), sys.executable, cli.ROOT / "tests/standins/cluster/hub.py", tmp_path / "hub"]
+    prepare(*words, wrapper=hub, **options)
+    assert json.loads(python(READ_BACK, "run/corpus/train", "text")) == TEXTS
+    assert json.loads(python(READ_BACK, "run/corpus/eval", "text")) == ["Held out."]
+    assert "copying" not in prepare(*words, wrapper=without_network(), **options).stderr
+    assert (
+        "Cannot read owner/absent"
+        in prepare("--data", "owner/absent", wrapper=hub, expect=2, **options).stderr
+    )
 
 
 def test_a_tokenizers_type_comes_from_its_contents(prepare, cpu_prefix, tmp_path):

@@ -1,4 +1,4 @@
-"""Resuming and restarting, through stand-ins for Primus and MaxText: on one node, and on real Slurm and sshd."""
+"""Resuming and restarting stand-ins for Primus and MaxText: on one node, and on real Slurm and sshd."""
 
 import json
 import os
@@ -186,7 +186,7 @@ def lab(tmp_path_factory):
 
 @pytest.fixture(params=["salloc", "sbatch"])
 def submit(request, lab, run):
-    """Starts an endless run on two nodes, and waits for its steps. Afterwards, scancel must end it for good."""
+    """Starts an endless run on two nodes, and waits for its steps. Afterwards scancel must end it."""
     started = []
 
     def submit(*arguments):

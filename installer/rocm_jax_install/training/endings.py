@@ -81,7 +81,8 @@ def conclude(
         rank, (why, _) = next(iter(watch.stops.items()))
         if "run out of training data" in why:
             return _out_of_data(nodes[rank], verdict)
-        if not failed or failed.fault is None:
+        # A rank that was killed is the cause of the others' stop, and not its effect.
+        if not failed or (failed.fault is None and failed.code != 128 + signal.SIGKILL):
             failed = Ending(nodes[rank], 1, f"stopped training early: {why[:300]}")
     if not failed:
         how = f"but {verdict.reason}" if watch.last else "but without a single training step"

@@ -1,7 +1,7 @@
 """Logs and saves as MaxText does. It diverges at a learning rate above 1.
 
-Options of its own: a step takes `step_seconds`; at the step `hang_at` it hangs, at `die_at` it is killed, and at
-`data_ends_at` its data runs out.
+Options of its own: a step takes `step_seconds`; at the step `hang_at` it hangs, at `die_at` it is killed,
+and at `data_ends_at` its data runs out.
 """
 
 import contextlib
