@@ -103,7 +103,7 @@ def disturb(job):
     return times
 
 
-def main(prefix, steps=400, folder=None):
+def main(prefix, steps=200, folder=None):
     steps, prefix = int(steps), Path(prefix).resolve()
     with tempfile.TemporaryDirectory() as temporary, Lab(Path(folder or temporary), conf=SLURM) as lab:
         rows = (json.dumps({"text": text}) + "\n" for text in pydoc_data.topics.topics.values())

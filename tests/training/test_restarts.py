@@ -24,6 +24,7 @@ ENDLESS = ("steps=100000", "step_seconds=0.05", "checkpoint_period=10")
 SLURM = """\
 AuthInfo=cred_expire=5
 SlurmdTimeout=20
+ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 PartitionName=low Nodes=node[1-2] PriorityTier=0 GraceTime=60
@@ -74,7 +75,10 @@ class Run:
         return max(map(int, filter(str.isdecimal, names)))
 
     def trains(self, number):
-        return len(self.attempts) == number and self.attempts[-1]["first_step"] is not None
+        """Unlike real ranks, the stand-ins do not wait for each other, so each must have begun."""
+        if len(attempts := self.attempts) != number or attempts[-1]["first_step"] is None:
+            return False
+        return all("completed step" in (self.folder / log).read_text() for log in attempts[-1]["logs"])
 
 
 @pytest.fixture

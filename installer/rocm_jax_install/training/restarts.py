@@ -73,7 +73,7 @@ class _Restarter:
                     if avoid or result.ending not in ("failed", "hang"):
                         break
             try:
-                following = launcher.resubmit(avoid)
+                following = launcher.resubmit(result.blamed, exclude=bool(avoid))
             except Failure as refusal:
                 return self._give_up(result, " ".join(filter(None, [f"{refusal.summary}.", refusal.hint])))
             if not following:

@@ -96,8 +96,11 @@ class Launcher(abc.ABC):
         """Whether another allocation could have an equal node in this one's place."""
         return False
 
-    def resubmit(self, avoid: str | None) -> "Launcher | None":
-        """The launcher for the next allocation, or None if the scheduler will run this command again."""
+    def resubmit(self, suspect: str | None, *, exclude: bool) -> "Launcher | None":
+        """The launcher for the next allocation, or None if the scheduler will run this command again.
+
+        `suspect` is the node that was lost or that hung, and `exclude` keeps the job off it.
+        """
         return self
 
     def require(self, program: str, hint: str | None = None) -> None:

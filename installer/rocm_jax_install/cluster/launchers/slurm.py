@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -31,6 +32,7 @@ _JOB_FIELDS = (
     *("JobState", "Reason", "BatchFlag", "Restarts", "PreemptTime", "RunTime", "TimeLimit", "Partition"),
     *("ReqNodeList", "ExcNodeList", "NodeList"),
 )
+_PROBE_SECONDS = 6
 _USABLE_STATES = ("idle", "mixed", "allocated", "completing", "planned")
 
 
@@ -285,7 +287,24 @@ class Slurm(Launcher):
         }
         return len(usable - {node, *listed["ExcNodeList"]}) >= self.nodes.count
 
-    def resubmit(self, avoid: str | None) -> Launcher | None:
+    def _wait_while_unreachable(self, node: str) -> None:
+        """Until the node answers Slurm, or Slurm gives it up and requeues the job by itself.
+
+        A job that we requeue sooner cannot start sooner, as it is completing on that node until then.
+        Slurm 22.05 then also skips part of the requeue, and can hold the job with BadConstraints.
+        """
+        shown = "\n".join(self._query("scontrol", "show", "config", otherwise="SlurmdTimeout is unknown"))
+        timeout = re.search(r"^SlurmdTimeout\s*= (\d+)", shown, re.M)
+        deadline = time.monotonic() + 2 * int(timeout[1] if timeout else 0)
+        probe = ["srun", "--nodes=1", "--ntasks=1", "--overlap", "--gres=none", f"--nodelist={node}", "true"]
+        env = {name: text for name, text in self.env.items() if not _JOB_REQUEST.fullmatch(name)}
+        if process.run(probe, env=env, timeout=_PROBE_SECONDS, check=False).returncode:
+            console.say(f"Waiting for Slurm to give up on {node}.")
+            while time.monotonic() < deadline and not self.interruption():
+                time.sleep(_PROBE_SECONDS / 2)
+
+    def resubmit(self, suspect: str | None, *, exclude: bool) -> Launcher | None:
+        avoid = suspect if exclude else None
         if not self.job:
             # Only the last --exclude counts.
             earlier = _value(self.nodes.options, "-x", "--exclude")
@@ -299,7 +318,12 @@ class Slurm(Launcher):
             )
         # Requeueing sends SIGTERM to the job that asks for it, and we have more to do.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if suspect:
+            self._wait_while_unreachable(suspect)
+            job = self._job_fields()
         if not self._was_requeued_since(job):
+            if self.interruption() == "stopped":
+                raise Failure(f"Job {self.job} was cancelled")
             process.run(["scontrol", "requeue", self.job], env=self.env, timeout=60)
         if avoid:
             # Slurm takes this only from a job that is pending again.
