@@ -1,4 +1,4 @@
-"""Times `explain` on large logs of several kinds: benchmarks/run explain [MEGABYTES]
+"""Times `explain` beside `grep -c` on large logs of several kinds: benchmarks/run explain [MEGABYTES]
 
 Each log ends with one real error, which must be found. The logs are written to the temporary folder.
 """
@@ -7,12 +7,12 @@ import gzip
 import json
 import os
 import random
+import shutil
 import string
 import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -23,50 +23,79 @@ STEP = (
     "seconds: 0.{step}, TFLOP/s/device: 512.3, Tokens/s/device: 5.707, total_weights: 256, loss: 6.131\n"
 )
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1, in f\n    g()\nKeyError: 1\n'
+GREP = [
+    "--count",
+    "--fixed-strings",
+    "-e",
+    "Traceback",
+    "-e",
+    "RESOURCE_EXHAUSTED",
+    "-e",
+    "cannot open shared",
+]
 
 
 def random_words():
-    """Twenty megabytes in which no line repeats: more than `explain` remembers."""
     rng = random.Random(0)
     words = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 10))) for _ in range(50_000)]
     return "".join(" ".join(rng.choices(words, k=14)) + "\n" for _ in range(200_000))
 
 
+def sample(name):
+    return gzip.decompress((SAMPLES / f"{name}.log.gz").read_bytes()).decode()
+
+
 def kinds():
+    """The name, the text that opens each file, the text that repeats, the encoding and the file names."""
     steps = "".join(STEP.format(rank=number % 64, step=number // 64) for number in range(10_000))
-    primus = gzip.decompress((SAMPLES / "primus-gpu-job-on-cpu.log.gz").read_bytes()).decode()
-    yield "step lines of 64 ranks", steps, "utf-8", open
-    yield "the same, in UTF-16", steps, "utf-16-le", open
-    yield "the same, in gzip", steps, "utf-8", partial(gzip.open, compresslevel=1)
-    yield "Primus's coloured console", primus, "utf-8", open
-    yield "nothing but errors", (ERROR + TRACEBACK) * 5000, "utf-8", open
-    yield "one line", "x" * 1_000_000, "utf-8", open
-    yield "random words", random_words(), "utf-8", open
+    ranks = [f"rank-{rank}.log" for rank in range(256)]
+    yield "step lines of 64 ranks", "", steps, "utf-8", ["a.log"]
+    yield "the same, in UTF-16", "", steps, "utf-16-le", ["a.log"]
+    yield "the same, in gzip", "", steps, "utf-8", ["a.log.gz"]
+    yield "a folder of 256 ranks' logs", sample("maxtext-healthy"), steps, "utf-8", ranks
+    yield "Primus's coloured console", "", sample("primus-gpu-job-on-cpu"), "utf-8", ["a.log"]
+    yield "nothing but errors", "", (ERROR + TRACEBACK) * 5000, "utf-8", ["a.log"]
+    yield "one line", "", "x" * 1_000_000, "utf-8", ["a.log"]
+    yield "random words", "", random_words(), "utf-8", ["a.log"]
 
 
-def measure(log):
-    """GNU time reports the memory: a child's own count starts from its parent's."""
-    command = [sys.executable, "-m", "rocm_jax_install", "explain", "--json", log]
-    env = os.environ | {"PYTHONPATH": str(ROOT / "installer")}
+def timed(command, **options):
     started = time.monotonic()
-    done = subprocess.run(["time", "--format=%M", *command], env=env, capture_output=True, text=True)
-    seconds = time.monotonic() - started
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    return time.monotonic() - started, done
+
+
+def measure(folder):
+    """GNU time reports the memory: a child's own count starts from its parent's."""
+    logs = sorted(folder.iterdir())
+    grep_seconds, _ = timed(["zgrep" if logs[0].suffix == ".gz" else "grep", *GREP, *logs])
+    command = ["time", "--format=%M", sys.executable, "-m", "rocm_jax_install", "explain", "--json", folder]
+    seconds, done = timed(command, env=os.environ | {"PYTHONPATH": str(ROOT / "installer")})
     assert json.loads(done.stdout)["findings"][0]["id"] == "rocm-library-missing", done
-    return seconds, int(done.stderr.split()[-1]) / 1000
+    return seconds, grep_seconds, int(done.stderr.split()[-1]) / 1000
 
 
 def main():
     size = int(sys.argv[1] if sys.argv[1:] else 1000) * 1_000_000
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "log")
-        for name, text, encoding, opener in kinds():
+    print(f"{'':28} explain    grep  ratio  memory")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "logs")
+        for kind, opening, text, encoding, names in kinds():
+            folder.mkdir()
             data = text.encode(encoding)
-            with opener(log, "wb") as file:
-                for _ in range(-(-size // len(data))):
-                    file.write(data)
-                file.write(ERROR.encode(encoding))
-            seconds, megabytes = measure(log)
-            print(f"{name:28} {seconds:5.1f} s {megabytes:4.0f} MB", flush=True)
+            for name in names:
+                path = folder / name
+                with gzip.open(path, "wb", 1) if name.endswith(".gz") else path.open("wb") as file:
+                    file.write(opening.encode(encoding))
+                    for _ in range(max(1, round(size / len(names) / len(data)))):
+                        file.write(data)
+                    file.write(ERROR.encode(encoding))
+            seconds, grep, megabytes = measure(folder)
+            print(
+                f"{kind:28} {seconds:5.1f} s {grep:5.2f} s {seconds / grep:5.1f}× {megabytes:4.0f} MB",
+                flush=True,
+            )
+            shutil.rmtree(folder)
 
 
 if __name__ == "__main__":

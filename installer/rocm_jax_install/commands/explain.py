@@ -17,8 +17,8 @@ _LABELS = {"cause": "Cause", "effect": "Fault", "symptom": "Symptom", "unknown":
 def command(logs: tuple[str, ...], as_json: bool) -> int:
     """Say why a job or a build failed, from its logs.
 
-    A LOG is a file (gzip too), - for standard input, or a folder such as Primus's `output`.
-    Exits with 1 if anything is found.
+    A LOG is a file (gzip too), - for standard input, or a folder: `train`'s, or Primus's `output`.
+    Exits with 1 if anything is found, a warning included.
     """
     from rocm_jax_install.logs.explain import describe, diagnose
 
@@ -28,10 +28,13 @@ def command(logs: tuple[str, ...], as_json: bool) -> int:
     if as_json:
         console.emit_json({"format": 1, **asdict(diagnosis)})
     elif diagnosis.findings:
-        texts = (f"{_LABELS[each.role]}: " + "\n".join(describe(each)) for each in diagnosis.findings)
-        console.emit("\n\n".join(texts))
+        labels = ("Warning" if each.is_warning else _LABELS[each.role] for each in diagnosis.findings)
+        texts = ("\n".join(describe(each)) for each in diagnosis.findings)
+        console.emit("\n\n".join(map("{}: {}".format, labels, texts)))
     else:
         step = diagnosis.last_step
         progress = "It has no training steps." if step is None else f"Training reached step {step}."
+        if step is not None and not diagnosis.planned_steps:
+            progress += " The log does not say how many were planned."
         console.emit(f"No sign of a failure in {diagnosis.lines:,} lines. {progress}")
     return 1 if diagnosis.findings else 0

@@ -47,6 +47,8 @@ MOVED = {
     "bench.maxtext_tests:Outcome": "unit_tests.maxtext:PytestResult",
     "cluster.preview:imagined": "cluster.preview:placeholder_nodes",
     "logs.explain:Finding": "logs.explain:LogFinding",
+    "logs.signatures:Sieve": "compat.log_shapes:Sieve",
+    "logs.signatures:shape_of": "compat.log_shapes:shape_of",
     "prefix:Memory": "state.prefix:StateFile",
     "runner:Outcome": "install.runner:InstallResult",
     "surroundings:trust": "env.child_env:ca_bundle",

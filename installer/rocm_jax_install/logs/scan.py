@@ -1,28 +1,36 @@
-"""One pass over one log, in bounded memory: what it shows, before anything is concluded."""
+"""One pass over one log, in bounded memory: what it shows, before anything is concluded.
+
+Python reads only the lines in which the catalogue's search finds a text, and the step line before each.
+"""
 
 import collections
-import math
+import functools
+import heapq
 import re
 from dataclasses import dataclass, field
+from typing import Literal
 
-from rocm_jax_install.logs.reading import split_prefix
-from rocm_jax_install.logs.signatures import Sieve, Signature, catalogue, shape_of
-from rocm_jax_install.logs.steps import Step, parse_metrics_record, parse_step
-from rocm_jax_install.logs.tracebacks import HEADER, Tracebacks
+from rocm_jax_install.logs.reading import split_prefix, strip_colours
+from rocm_jax_install.logs.signatures import LONGEST_MESSAGE, STEP_TEXTS, Match, Signature, catalogue
+from rocm_jax_install.logs.steps import Moment, Phase, Step, parse_metrics_record, parse_step
+from rocm_jax_install.logs.tracebacks import Traceback, Tracebacks
 
-_STEP_TEXTS = frozenset({"completed step", "completed profiler", '"learning/loss"'})
-# In a shape, a number has no letters left.
-_NOT_FINITE = re.compile(rb'loss"?: ?[-+]?[ni]', re.IGNORECASE)
-_NAN_SIGNATURE = "nan-loss"
-# Repeats past these limits tell nothing new, so they are not counted.
-_MOST_OF_A_SHAPE, _MOST_OF_A_SIGNATURE, _MOST_VARIANTS = 20_000, 50_000, 8
-_REMEMBERED_BYTES, _BYTES_PER_SHAPE = 8 << 20, 150
-_LONGEST_MESSAGE = 1500
+# Once a rank has shown a text this often, it is read only where it first stands in a block, where it
+# first follows the block's last step, and in the log's tail.
+MOST_REPEATS = 50
+_TAIL_BYTES = 1 << 14
+_MOST_VARIANTS, _KEPT_ERRORS, _MOST_RANKS = 8, 100, 100_000
+_NEXT_LINE = b""
+# The level that a logger gave a line. Primus logs other programs' errors as INFO, so its INFO says nothing.
+_LEVEL = re.compile(
+    r"(?P<warning>(?<!\w)[IW]\d{4} \d\d:|\d: [IW] |\bWARNING\b|\[WARN|\b[Ww]arning ?:|\wWarning: |NCCL INFO"
+    r"|^(?:INFO|DEBUG):)|(?P<error>(?<!\w)[EF]\d{4} \d\d:|\d: [EF] \S+:\d|\[(?:ERROR|CRITICAL|FATAL) *\])"
+)
 
 
 @dataclass
 class Sighting:
-    """The first line that showed a signature, and its repeats."""
+    """The first line that showed a signature, and its repeats. `moment` is that of the last."""
 
     signature: Signature
     values: dict[str, str]
@@ -32,139 +40,206 @@ class Sighting:
     last_line: int = 0
     count: int = 0
     ranks: set[int] = field(default_factory=set)
+    moment: Moment = field(default_factory=Moment)
+    only_warned: bool = True
+
+
+@dataclass(frozen=True)
+class ErrorLine:
+    """A line that reads like an error, but has no signature."""
+
+    kind: Literal["exception", "plain", "weak"]
+    moment: Moment
+    rank: int | None
+    message: str
+    whole: str
 
 
 class Scan:
+    """Give it the log's blocks with `feed`, then call `finish`."""
+
     def __init__(self) -> None:
         self.lines = 0
-        self.last_message = ""
+        self.last_message, self.last_message_line = "", 0
+        self.first_step: Step | None = None
         self.last_step: Step | None = None
         self.last_step_line = 0
-        self.planned_steps: int | None = None
         self.last_step_rank: int | None = None
+        self.planned_steps: int | None = None
+        self.phase: Phase | None = None
         self.sightings: dict[tuple[str, str], Sighting] = {}
+        self.errors: collections.deque[ErrorLine] = collections.deque(maxlen=_KEPT_ERRORS)
         self.tracebacks = Tracebacks()
         self._catalogue = catalogue()
-        self._counts: collections.Counter[str] = collections.Counter()
+        self._tail = b""
+        self._repeats: collections.Counter[tuple[bytes, int | None]] = collections.Counter()
         self._variants: collections.Counter[str] = collections.Counter()
-        self._forget_shapes()
 
     def feed(self, block: str) -> None:
         """Take whole lines, each ending with \\n."""
         block = block.replace("\N{NO-BREAK SPACE}", " ")  # As in a log that was copied from a web page.
-        shapes = shape_of(block).split(b"\n")
-        shapes.pop()
-        distinct = set(shapes)
-        self._learn(list(distinct - self._seen))
-        wanted = distinct.intersection(self._suspects)
-        has_steps = not distinct.isdisjoint(self._steps)
-        has_traceback = self.tracebacks.unfinished or not distinct.isdisjoint(self._headers)
-        lines = block.split("\n") if wanted or has_steps or has_traceback else []
-        first = self.lines + 1
-        self.lines += len(shapes)
-        if wanted:
-            for index in [index for index, shape in enumerate(shapes) if shape in wanted]:
-                self._examine(shapes[index], lines[index], first + index)
-        if has_steps:
-            self._note_last_step(shapes, lines, first)
-        if has_traceback:
-            lines.pop()
-            backwards = (index for index in reversed(range(len(shapes))) if shapes[index] in self._headers)
-            self.tracebacks.feed(lines, first, backwards)
-        if last := block[-2 * _LONGEST_MESSAGE :].rstrip().rpartition("\n")[2]:
-            self.last_message = split_prefix(last[:_LONGEST_MESSAGE])[1]
-        if self._remembered > _REMEMBERED_BYTES:
-            self._forget_shapes()
+        data = self._tail + block.encode(errors="replace")
+        cut = data.rfind(b"\n", 0, max(0, len(data) - _TAIL_BYTES)) + 1
+        self._tail = data[cut:]
+        self._scan(data[:cut], every_repeat=False)
 
     def finish(self) -> None:
-        """Free the working memory, as a job may have hundreds of logs."""
-        self._forget_shapes()
+        """Read the tail, and free the working memory, as a job may have hundreds of logs."""
+        tail, self._tail = self._tail, b""
+        if text := tail.rstrip():
+            self.last_message_line = self.lines + text.count(b"\n") + 1
+            last = text.rpartition(b"\n")[2][-LONGEST_MESSAGE:]
+            self.last_message = split_prefix(last.decode(errors="replace"))[1]
+        self._scan(tail, every_repeat=True)
+        self._repeats.clear()
 
-    def _forget_shapes(self) -> None:
-        self._remembered = 0
-        self._seen: set[bytes] = set()
-        self._steps: set[bytes] = set()
-        self._headers: set[bytes] = set()
-        self._suspects: dict[bytes, list[Signature]] = {}
-        self._examined: collections.Counter[bytes] = collections.Counter()
-        self._by_text: dict[str, list[tuple[int, Signature]]] = {}
-        for place, signature in enumerate(self._catalogue.signatures):
-            if self._counts[signature.id] < _MOST_OF_A_SIGNATURE:
-                for text in signature.text:
-                    self._by_text.setdefault(text, []).append((place, signature))
-        self._sieve = Sieve({*self._by_text, *_STEP_TEXTS, HEADER})
-
-    def _learn(self, shapes: list[bytes]) -> None:
-        self._seen.update(shapes)
-        self._remembered += sum(map(len, shapes)) + _BYTES_PER_SHAPE * len(shapes)
-        for shape, texts in self._sieve.sift(shapes).items():
-            candidates = dict(pair for text in texts for pair in self._by_text.get(text, ()))
-            if candidates:
-                self._suspects[shape] = [candidates[place] for place in sorted(candidates)]
-            if HEADER in texts:
-                self._headers.add(shape)
-            if not texts.isdisjoint(_STEP_TEXTS):
-                self._steps.add(shape)
-                if _NOT_FINITE.search(shape) and self._counts[_NAN_SIGNATURE] < _MOST_OF_A_SIGNATURE:
-                    self._suspects.setdefault(shape, [])
-
-    def _examine(self, shape: bytes, line: str, number: int) -> None:
-        self._examined[shape] += 1
-        if self._examined[shape] > _MOST_OF_A_SHAPE:
-            self._suspects.pop(shape, None)
-            return
-        rank, whole = split_prefix(line)
-        if planned := re.search(r"Config param steps: (\d{1,18})", whole):
-            self.planned_steps = int(planned[1])
-        step = _step_in(whole) if shape in self._steps else None
-        if step and step.loss is not None and not math.isfinite(step.loss):
-            self._record(self._catalogue[_NAN_SIGNATURE], {}, number, rank, whole[:_LONGEST_MESSAGE])
-        settled = False
-        for signature in self._suspects[shape]:
-            is_context = signature.role == "context"
-            if settled and not is_context:
+    def _scan(self, data: bytes, *, every_repeat: bool) -> None:
+        offsets = self._catalogue.search.first_offsets(data) if data else {}
+        steps = {text: offsets.pop(text) for text in STEP_TEXTS if text in offsets}
+        last_step_at = max(map(data.rfind, steps), default=-1)
+        if steps and not self.first_step:
+            self.first_step = _step_in(_line_at(data, min(steps.values()))[2])[1]
+        queue = sorted((offset, text) for text, offset in offsets.items())
+        if self.tracebacks.unfinished:
+            queue.insert(0, (0, _NEXT_LINE))
+        done, rank = 0, None
+        while queue and queue[0][0] < len(data):
+            offset, text = heapq.heappop(queue)
+            if offset >= done:
+                start, end, line = _line_at(data, offset)
+                self._pass_over(data, done, start, steps)
+                self.lines += 1
+                rank = self._read(line)
+                self._note_last_step(data, start, end, steps)
+                done = end
+                if self.tracebacks.unfinished:
+                    heapq.heappush(queue, (done, _NEXT_LINE))
+            if text == _NEXT_LINE:
                 continue
-            message = _excerpt(whole, signature)
-            values = signature.match(message)
-            if values is not None and (is_context or not self._catalogue.harmless.search(message)):
-                self._record(signature, values, number, rank, message)
-                settled = settled or not is_context
+            self._repeats[text, rank] += 1
+            wanted = every_repeat or self._repeats[text, rank] < MOST_REPEATS
+            if wanted or last_step_at >= done:
+                following = data.find(text, done if wanted else last_step_at)
+                if following >= 0:
+                    heapq.heappush(queue, (following, text))
+            if len(self._repeats) > _MOST_RANKS:
+                self._repeats.clear()
+        self._pass_over(data, done, len(data), steps)
 
-    def _record(
-        self, signature: Signature, values: dict[str, str], number: int, rank: int | None, message: str
-    ) -> None:
-        self._counts[signature.id] += 1
-        key = (signature.id, signature.title.format_map(values))
+    def _pass_over(self, data: bytes, start: int, end: int, steps: dict[bytes, int]) -> None:
+        # Quicker than bytes.count, which compares byte by byte.
+        lines = data[start:end]
+        self.lines += len(lines) - len(lines.replace(b"\n", b""))
+        self._note_last_step(data, start, end, steps)
+
+    def _note_last_step(self, data: bytes, start: int, end: int, steps: dict[bytes, int]) -> None:
+        """`end` is where line number `self.lines` ends."""
+        before = end
+        for _ in range(MOST_REPEATS if steps else 0):
+            offset = max(data.rfind(text, max(start, first), before) for text, first in steps.items())
+            if offset < 0:
+                return
+            before, after, line = _line_at(data, offset)
+            rank, step = _step_in(line)
+            if step:
+                self.last_step, self.last_step_rank, self.phase = step, rank, "training"
+                self.last_step_line = self.lines - data.count(b"\n", after, end)
+                return
+
+    def _read(self, line: str) -> int | None:
+        """Record what one line shows. Returns its rank."""
+        rank, message = split_prefix(line)
+        moment = Moment(self.lines, self.last_step, self.phase)
+        traceback = self.tracebacks.take(message, rank, moment)
+        if traceback and (traceback.ignored or not self.tracebacks.has_ended(traceback)):
+            return rank
+        level = _LEVEL.search(strip_colours(line[:400]))
+        warned = not traceback and bool(level and level["warning"])
+        known = False
+        for match in _matches(message):
+            if match.signature.role == "context":
+                self._note_context(match)
+            elif known or not _fits(match.signature, traceback):
+                continue
+            else:
+                known = True
+            self._record(match, rank, moment, warned)
+        if known or warned:
+            return rank
+        if traceback:
+            self.tracebacks.keep_as_unknown(traceback)
+        elif kind := _kind_of_error(message[:LONGEST_MESSAGE], bool(level)):
+            short = (message[:LONGEST_MESSAGE], strip_colours(line[:LONGEST_MESSAGE]))
+            self.errors.append(ErrorLine(kind, moment, rank, *short))
+        return rank
+
+    def _note_context(self, match: Match) -> None:
+        if planned := match.values.get("planned_steps"):
+            self.planned_steps = int(planned)
+        phase = match.signature.phase
+        # Other ranks' start-up lines arrive late, and step 0 is saved while it still compiles.
+        if phase and (phase == "saving") == bool(self.last_step):
+            self.phase = phase
+        if phase in ("start-up", "compiling") and not self.last_step:
+            self.errors.clear()
+
+    def _record(self, match: Match, rank: int | None, moment: Moment, warned: bool) -> None:
+        signature = match.signature
+        if signature.id == "zero-loss" and not _fell_suddenly(moment.step):
+            signature = self._catalogue["memorised"]
+        key = (signature.id, signature.title.format_map(match.values))
         if key not in self.sightings:
             if self._variants[signature.id] >= _MOST_VARIANTS:
                 return
             self._variants[signature.id] += 1
-            self.sightings[key] = Sighting(signature, values, number, rank, message)
+            self.sightings[key] = Sighting(signature, match.values, moment.line, rank, match.message)
         sighting = self.sightings[key]
         sighting.count += 1
-        sighting.last_line = number
+        sighting.last_line, sighting.moment = moment.line, moment
+        sighting.only_warned &= warned
         if rank is not None:
             sighting.ranks.add(rank)
 
-    def _note_last_step(self, shapes: list[bytes], lines: list[str], first: int) -> None:
-        for index in reversed(range(len(shapes))):
-            if shapes[index] in self._steps:
-                rank, message = split_prefix(lines[index])
-                if step := _step_in(message):
-                    self.last_step, self.last_step_line, self.last_step_rank = step, first + index, rank
-                    return
+
+def _line_at(data: bytes, offset: int) -> tuple[int, int, str]:
+    """Where the line around an offset starts and ends, and its text."""
+    start, end = data.rfind(b"\n", 0, offset) + 1, data.index(b"\n", offset)
+    return start, end + 1, data[start:end].decode()
 
 
-def _step_in(message: str) -> Step | None:
+def _step_in(line: str) -> tuple[int | None, Step | None]:
+    rank, message = split_prefix(line)
     record = parse_metrics_record(message) if message.startswith("{") else parse_step(message)
-    return record if isinstance(record, Step) else None
+    return rank, record if isinstance(record, Step) else None
 
 
-def _excerpt(message: str, signature: Signature) -> str:
-    """The start of a long message and the part around the signature's text, so that patterns stay quick."""
-    if len(message) <= _LONGEST_MESSAGE:
-        return message
-    place = max(map(message.find, signature.text))
-    if place < _LONGEST_MESSAGE // 2:
-        return message[:_LONGEST_MESSAGE]
-    return f"{message[:80]} ... {message[place - 200 : place + 400]}"
+def _fell_suddenly(before: Step | None) -> bool:
+    """A model that learns one batch by heart reaches a loss of 0.000 too, but by small steps."""
+    return before is None or (before.loss or 0) > 0.5
+
+
+def _fits(signature: Signature, traceback: Traceback | None) -> bool:
+    frames = traceback.frames if traceback and signature.frame else []
+    return not frames or bool(re.search(signature.frame, frames[0]))
+
+
+def _matches(message: str) -> list[Match]:
+    return _remembered(message) if len(message) <= LONGEST_MESSAGE else list(catalogue().matches(message))
+
+
+@functools.lru_cache(maxsize=4096)
+def _remembered(message: str) -> list[Match]:
+    """Every rank says the same things."""
+    return list(catalogue().matches(message))
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind_of_error(message: str, logged_as_error: bool) -> Literal["exception", "plain", "weak", None]:
+    errors = catalogue().errors
+    if not re.search(r"\w", message) or catalogue().harmless.search(message):
+        return None
+    if re.search(errors["exception"], message):
+        return "exception"
+    if logged_as_error or re.search(errors["plain"], message):
+        return "plain"
+    return "weak" if re.search(errors["weak"], message) else None

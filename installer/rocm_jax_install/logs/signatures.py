@@ -1,44 +1,60 @@
-"""The known failures of signatures.toml, and a quick way to tell which lines may show one."""
+"""Loads the known messages from the `catalogue` folder, and matches one line against them."""
 
 import functools
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import tomli
 
 from rocm_jax_install.host import system
-from rocm_jax_install.logs.reading import strip_colours
+from rocm_jax_install.logs import status_codes
+from rocm_jax_install.logs.search import TextSearch
+from rocm_jax_install.logs.steps import Phase
 
-Role = Literal["cause", "effect", "symptom", "context"]
+Role = Literal["cause", "effect", "symptom", "unknown", "warning", "context"]
 
-_HEX_DIGITS = b"0123456789abcdef"
-_LETTERS_ONLY = bytes(byte if bytes([byte]).isalpha() else ord(" ") for byte in range(256))
+LONGEST_MESSAGE = 1500
+STEP_TEXTS = (b"completed step", b"completed profiler", b'"learning/loss"')
+TRACEBACK_HEADER = "Traceback (most recent call last)"
+_FOLDER = Path(__file__).with_name("catalogue")
 
 
 @dataclass(frozen=True)
 class Signature:
-    """One entry of signatures.toml, which describes the fields."""
+    """One known message. catalogue/index.toml describes the fields."""
 
     id: str
     role: Role
-    text: Sequence[str]
+    text: Sequence[str] = ()
     title: str = ""
     fix: str = ""
     pattern: str = ""
     library: Literal["rocm", "system", None] = None
     needs: Sequence[str] = ()
     unless: Sequence[str] = ()
-    fatal: bool = False
+    fatal: bool = True
+    lasting: bool = False
+    lead: bool = False
+    vague: bool = False
+    retry: bool = False
+    until: str | None = None
+    after: Sequence[str] = ()
+    frame: str = ""
+    phase: Phase | None = None
+    during: Mapping[Phase, str] = field(default_factory=dict)
 
     def match(self, message: str) -> dict[str, str] | None:
         """The values for the title and the fix, if the message shows this signature."""
         found = any(text in message for text in self.text) and re.search(self.pattern, message)
         if not found:
             return None
-        values = found.groupdict("")
+        # A pattern with several wordings numbers the groups that stand for one value: size, size2.
+        values: dict[str, str] = {}
+        for name, value in found.groupdict("").items():
+            values[name.rstrip("23456789")] = values.get(name.rstrip("23456789")) or value
         if self.library:
             if system.is_rocm_library(values["library"]) != (self.library == "rocm"):
                 return None
@@ -47,55 +63,92 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class Component:
+    """A program or library that writes to logs, and what to try when its error is not a known one."""
+
+    name: str
+    pattern: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Match:
+    signature: Signature
+    values: dict[str, str]
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
 class Catalogue:
     signatures: Sequence[Signature]
     harmless: re.Pattern[str]
+    components: Sequence[Component] = ()
+    errors: Mapping[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, id: str) -> Signature:
-        return next(signature for signature in self.signatures if signature.id == id)
+        return self._by_id[id]
+
+    @functools.cached_property
+    def search(self) -> TextSearch:
+        """Finds every line that is worth reading."""
+        others = (*self.errors["text"], *status_codes.TEXTS, TRACEBACK_HEADER)
+        return TextSearch([*self._places, *STEP_TEXTS, *map(str.encode, others)])
+
+    def matches(self, message: str) -> Iterator[Match]:
+        """The context that a message gives, and the failures that it may show, the most specific first."""
+        named = status_codes.name_for_number(message[:LONGEST_MESSAGE])
+        texts = self.search.first_offsets(f"{message}{named}".encode(errors="replace"))
+        for place in sorted({place for text in texts for place in self._places.get(text, ())}):
+            signature = self.signatures[place]
+            excerpt = _excerpt(message, signature)
+            values = signature.match(excerpt + named)
+            if values is not None and (signature.role == "context" or not self.harmless.search(excerpt)):
+                yield Match(signature, values, excerpt)
+
+    def component(self, *lines: str) -> Component | None:
+        """Whose words these are, going by the first line that tells."""
+        pairs = ((line, each) for line in lines for each in self.components)
+        return next((each for line, each in pairs if re.search(each.pattern, line)), None)
+
+    @functools.cached_property
+    def _by_id(self) -> dict[str, Signature]:
+        return {signature.id: signature for signature in self.signatures}
+
+    @functools.cached_property
+    def _places(self) -> dict[bytes, list[int]]:
+        places: dict[bytes, list[int]] = {}
+        for place, signature in enumerate(self.signatures):
+            for text in signature.text:
+                places.setdefault(text.encode(), []).append(place)
+        return places
 
 
-@functools.lru_cache(maxsize=256)
 def is_known(message: str) -> bool:
     """Whether the message, taken alone, shows a known failure."""
-    failures = (each for each in catalogue().signatures if each.role != "context" and not each.needs)
-    matched = any(signature.match(message) is not None for signature in failures)
-    return matched and not catalogue().harmless.search(message)
+    signatures = (match.signature for match in catalogue().matches(message))
+    return any(each.role != "context" and not each.needs for each in signatures)
 
 
 @functools.cache
 def catalogue() -> Catalogue:
-    data = tomli.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-    return Catalogue([Signature(**row) for row in data["signature"]], re.compile("|".join(data["harmless"])))
+    index = _load("index")
+    return Catalogue(
+        [Signature(**row) for name in index["files"] for row in _load(name)["signature"]],
+        re.compile("|".join(index["harmless"])),
+        [Component(**row) for row in _load("components")["component"]],
+        index["errors"],
+    )
 
 
-def shape_of(text: str) -> bytes:
-    """The text without its numbers, addresses and hashes. Millions of lines share a few shapes."""
-    return text.encode(errors="replace").translate(None, _HEX_DIGITS)
+def _load(name: str) -> dict[str, Any]:
+    return tomli.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
 
 
-class Sieve:
-    """Finds many texts in many lines at once.
-
-    Searching for each text in turn costs a pass each. One pass over the words rules nearly all of them out.
-    """
-
-    def __init__(self, texts: Collection[str]) -> None:
-        self._texts = []
-        for text in texts:
-            words = shape_of(text).translate(_LETTERS_ONLY).split()
-            # Ranks that share a file run their lines together, which can glue something to the first word.
-            self._texts.append((text, shape_of(text).decode(), frozenset(words[1:] if words[2:] else words)))
-        self._words = frozenset[bytes]().union(*(words for _, _, words in self._texts))
-
-    def sift(self, shapes: Sequence[bytes]) -> dict[bytes, set[str]]:
-        """For each shape that holds any of the texts, which ones. It may name too many, never too few."""
-        joined = strip_colours(b"\n".join(shapes).decode())
-        present = self._words.intersection(joined.encode().translate(_LETTERS_ONLY).split())
-        held = [(text, bare) for text, bare, words in self._texts if words <= present and bare in joined]
-        found: dict[bytes, set[str]] = {}
-        lines = joined.split("\n") if held else []
-        for text, bare in held:
-            for shape in [shape for shape, line in zip(shapes, lines, strict=True) if bare in line]:
-                found.setdefault(shape, set()).add(text)
-        return found
+def _excerpt(message: str, signature: Signature) -> str:
+    """The start of a long message and the part around the signature's text, so that patterns stay quick."""
+    if len(message) <= LONGEST_MESSAGE:
+        return message
+    place = max(map(message.find, signature.text))
+    if place < LONGEST_MESSAGE // 2:
+        return message[:LONGEST_MESSAGE]
+    return f"{message[:80]} ... {message[place - 200 : place + 400]}"

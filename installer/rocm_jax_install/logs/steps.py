@@ -7,6 +7,7 @@ import json
 import math
 import re
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,17 @@ class Evaluation:
 
     step: int | None
     loss: float
+
+
+Phase = Literal["start-up", "compiling", "training", "saving"]
+
+
+class Moment(NamedTuple):
+    """A line of a log, with how far the run had come there. `phase` is None until the log shows a run."""
+
+    line: int = 0
+    step: Step | None = None
+    phase: Phase | None = None
 
 
 _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"

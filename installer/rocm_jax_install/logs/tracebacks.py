@@ -1,21 +1,21 @@
 """Reassembles Python tracebacks from a log in which several ranks write at once."""
 
 import collections
-import itertools
-from collections.abc import Iterator, Sequence
+import re
 from dataclasses import dataclass, field
 
-from rocm_jax_install.logs.reading import split_prefix
-from rocm_jax_install.logs.signatures import is_known
+from rocm_jax_install.logs.signatures import TRACEBACK_HEADER
+from rocm_jax_install.logs.steps import Moment
 
-HEADER = "Traceback (most recent call last)"
-_KEPT_LINES = 40
-_KEPT_TRACEBACKS = 50
-_LONGEST_LINE = 2000
-# How far apart the lines of one traceback may lie, with other ranks' lines between them.
-_LONGEST_GAP = 5000
-# Past this many lines, only the last traceback of each block is followed.
-_BUDGET = 100_000
+_KEPT_LINES, _KEPT_TRACEBACKS, _LONGEST_LINE = 40, 50, 2000
+# How many other lines may lie between two of one traceback.
+_LONGEST_GAP = 2000
+# pip, uv and pytest indent a whole traceback, so there the exception's name has to tell.
+_EXCEPTION = re.compile(
+    r"(?:[\w.<>]+\.)?_?[A-Z]\w*[a-z]\w*(?::|$)|(?:\w+\.)+\w*error: "
+    r"|(?:E?\s+|\S.{0,60}?[|\]] )[\w.]*(?:Error|Exception|Interrupt)(?:: |$)"
+)
+_CHAINED = ("The above exception was the direct cause", "During handling of the above exception")
 
 
 @dataclass
@@ -25,66 +25,60 @@ class Traceback:
     lines: collections.deque[str] = field(default_factory=lambda: collections.deque(maxlen=_KEPT_LINES))
     ranks: set[int] = field(default_factory=set)
     count: int = 1
+    moment: Moment = field(default_factory=Moment)
+    ignored: bool = False
 
     @property
     def exception(self) -> str:
         return self.lines[-1].strip()
 
+    @property
+    def frames(self) -> list[str]:
+        """The lines that name a file, the innermost first."""
+        return [line for line in reversed(self.lines) if line.lstrip().startswith("File ")]
+
 
 class Tracebacks:
-    """Keeps the last few whose exception has no signature, one for each exception."""
+    """Keeps the last few whose exception is not a known one, one for each exception."""
 
     def __init__(self) -> None:
         self._open: dict[int | None, Traceback] = {}
         self._last_ended: dict[int | None, Traceback] = {}
-        self._followed = 0
+        self._announced: dict[int | None, Traceback | None] = {}
         self._unknown: dict[str, Traceback] = {}
 
     @property
     def unfinished(self) -> bool:
         return bool(self._open)
 
-    def feed(self, lines: Sequence[str], first_number: int, headers: Iterator[int]) -> None:
-        """Take a block of lines, and the indexes of those that hold the header, the last first."""
-        starts = list(itertools.islice(headers, 1 if self._followed > _BUDGET else None))
-        done = 0
-        for start in [*([0] if self._open else []), *reversed(starts)]:
-            if start < done:
-                continue
-            for index in range(start, len(lines)):
-                self._take(lines[index][:_LONGEST_LINE], first_number + index)
-                self._followed += 1
-                done = index + 1
-                if not self._open:
-                    break
+    def take(self, message: str, rank: int | None, moment: Moment) -> Traceback | None:
+        """Add a line to its rank's traceback, if it belongs to one. Returns that traceback."""
+        if moment.line % 100 == 0:
+            self._close_older_than(moment.line - _LONGEST_GAP)
+        message = message[:_LONGEST_LINE]
+        if message.startswith("Exception ignored"):
+            self._announced[rank] = None
+        elif message.lstrip().startswith(_CHAINED) and rank in self._last_ended:
+            self._announced[rank] = self._last_ended[rank]
+        elif TRACEBACK_HEADER in message:
+            self._start(rank, moment)
+        traceback = self._open.get(rank)
+        if not traceback or not message.strip():
+            return None
+        ends = TRACEBACK_HEADER not in message and _EXCEPTION.match(message)
+        if not (ends or message[0].isspace() or message.startswith("File ") or TRACEBACK_HEADER in message):
+            return None
+        traceback.lines.append(message)
+        traceback.line, traceback.moment = moment.line, moment
+        if ends:
+            self._last_ended[rank] = self._open.pop(rank)
+        return traceback
 
-    def last_unknown(self) -> Traceback | None:
-        """Call this at the end of the log. A traceback that was cut short counts too."""
-        for traceback in list(self._open.values()):
-            self._close(traceback)
-        return next(reversed(self._unknown.values()), None)
+    def has_ended(self, traceback: Traceback) -> bool:
+        return self._open.get(traceback.rank) is not traceback
 
-    def _take(self, line: str, number: int) -> None:
-        rank, message = split_prefix(line)
-        if HEADER in message:
-            self._open[rank] = traceback = Traceback(rank, number)
-            earlier = self._last_ended.get(rank)
-            if earlier and number - earlier.line == 4:  # "The above exception ...", between blank lines.
-                traceback.lines.extend([*earlier.lines, "(which led to)"])
-            traceback.lines.append(message)
-        elif (current := self._open.get(rank)) and message.strip():
-            current.lines.append(message)
-            current.line = number
-            if not message[0].isspace():
-                self._close(current)
-        if number % 100 == 0:
-            for stale in [each for each in self._open.values() if number - each.line > _LONGEST_GAP]:
-                self._close(stale)
-
-    def _close(self, traceback: Traceback) -> None:
-        del self._open[traceback.rank]
-        self._last_ended = {traceback.rank: traceback}
-        if is_known(traceback.exception):
+    def keep_as_unknown(self, traceback: Traceback) -> None:
+        if traceback.ignored:
             return
         if same := self._unknown.pop(traceback.exception, None):
             traceback.ranks, traceback.count = same.ranks, same.count + 1
@@ -93,3 +87,26 @@ class Tracebacks:
         self._unknown[traceback.exception] = traceback
         if len(self._unknown) > _KEPT_TRACEBACKS:
             del self._unknown[next(iter(self._unknown))]
+
+    def last_unknown(self) -> Traceback | None:
+        """Call this at the end of the log. Of each rank's last, it is the earliest: the rest may be echoes."""
+        if not self._unknown:
+            self._close_older_than(float("inf"))  # One that was cut short is better than none.
+        last = {traceback.rank: traceback for traceback in self._unknown.values()}
+        latest = max(last.values(), key=lambda each: each.line, default=None)
+        together = (each for each in last.values() if latest and each.moment.step == latest.moment.step)
+        return min(together, key=lambda each: each.line, default=None)
+
+    def _start(self, rank: int | None, moment: Moment) -> None:
+        self._open[rank] = traceback = Traceback(rank, moment.line)
+        if rank in self._announced:
+            earlier = self._announced.pop(rank)
+            # Python goes on after an exception in a finalizer, as often happens at exit.
+            traceback.ignored = earlier is None or earlier.ignored
+            if earlier:
+                self._unknown.pop(earlier.exception, None)
+                traceback.lines.extend([*earlier.lines, "(which led to)"])
+
+    def _close_older_than(self, line: float) -> None:
+        for stale in [each for each in self._open.values() if each.line < line]:
+            self.keep_as_unknown(self._open.pop(stale.rank))

@@ -1,0 +1,57 @@
+"""Names the HIP and HSA status codes that a log gives only as numbers."""
+
+import re
+
+# From hip_runtime_api.h, and from hsa.h and hsa_ext_amd.h.
+_HIP = """
+1:InvalidValue 2:OutOfMemory 3:NotInitialized 4:Deinitialized 5:ProfilerDisabled 6:ProfilerNotInitialized
+7:ProfilerAlreadyStarted 8:ProfilerAlreadyStopped 9:InvalidConfiguration 12:InvalidPitchValue
+13:InvalidSymbol 17:InvalidDevicePointer 21:InvalidMemcpyDirection 35:InsufficientDriver
+52:MissingConfiguration 53:PriorLaunchFailure 98:InvalidDeviceFunction 100:NoDevice 101:InvalidDevice
+200:InvalidImage 201:InvalidContext 202:ContextAlreadyCurrent 205:MapFailed 206:UnmapFailed
+207:ArrayIsMapped 208:AlreadyMapped 209:NoBinaryForGpu 210:AlreadyAcquired 211:NotMapped
+212:NotMappedAsArray 213:NotMappedAsPointer 214:ECCNotCorrectable 215:UnsupportedLimit
+216:ContextAlreadyInUse 217:PeerAccessUnsupported 218:InvalidKernelFile 219:InvalidGraphicsContext
+300:InvalidSource 301:FileNotFound 302:SharedObjectSymbolNotFound 303:SharedObjectInitFailed
+304:OperatingSystem 400:InvalidHandle 401:IllegalState 500:NotFound 600:NotReady 700:IllegalAddress
+701:LaunchOutOfResources 702:LaunchTimeOut 704:PeerAccessAlreadyEnabled 705:PeerAccessNotEnabled
+708:SetOnActiveProcess 709:ContextIsDestroyed 710:Assert 712:HostMemoryAlreadyRegistered
+713:HostMemoryNotRegistered 719:LaunchFailure 720:CooperativeLaunchTooLarge 801:NotSupported
+900:StreamCaptureUnsupported 901:StreamCaptureInvalidated 902:StreamCaptureMerge 903:StreamCaptureUnmatched
+904:StreamCaptureUnjoined 905:StreamCaptureIsolation 906:StreamCaptureImplicit 907:CapturedEvent
+908:StreamCaptureWrongThread 910:GraphExecUpdateFailure 911:InvalidChannelDescriptor 912:InvalidTexture
+999:Unknown 1052:RuntimeMemory 1053:RuntimeOther
+"""
+_HSA = """
+40:INVALID_MEMORY_POOL 41:MEMORY_APERTURE_VIOLATION 42:ILLEGAL_INSTRUCTION 43:MEMORY_FAULT
+45:OUT_OF_REGISTERS 46:RESOURCE_BUSY 47:NOT_SUPPORTED 4097:INVALID_ARGUMENT 4098:INVALID_QUEUE_CREATION
+4099:INVALID_ALLOCATION 4100:INVALID_AGENT 4101:INVALID_REGION 4102:INVALID_SIGNAL 4103:INVALID_QUEUE
+4104:OUT_OF_RESOURCES 4105:INVALID_PACKET_FORMAT 4106:RESOURCE_FREE 4107:NOT_INITIALIZED
+4108:REFCOUNT_OVERFLOW 4109:INCOMPATIBLE_ARGUMENTS 4110:INVALID_INDEX 4111:INVALID_ISA
+4112:INVALID_CODE_OBJECT 4113:INVALID_EXECUTABLE 4114:FROZEN_EXECUTABLE 4115:INVALID_SYMBOL_NAME
+4116:VARIABLE_ALREADY_DEFINED 4117:VARIABLE_UNDEFINED 4118:EXCEPTION 4119:INVALID_ISA_NAME
+4120:INVALID_CODE_SYMBOL 4121:INVALID_EXECUTABLE_SYMBOL 4128:INVALID_FILE 4129:INVALID_CODE_OBJECT_READER
+4130:INVALID_CACHE 4131:INVALID_WAVEFRONT 4132:INVALID_SIGNAL_GROUP 4133:INVALID_RUNTIME_STATE 4134:FATAL
+"""
+_HIP_NAMES = dict(pair.split(":") for pair in _HIP.split())
+_HSA_NAMES = dict(pair.split(":") for pair in _HSA.split())
+
+# One of these is in every line that the patterns below match. RCCL says "Cuda" for HIP.
+TEXTS = ("hipError", "HIP", "Hip ", "hip error", "ROCm error", "Cuda failure", "HSA", "hsa_", "hsa api")
+_HIP_CODE = re.compile(
+    r"(?:hipError_t\(|hipError ?[=:(]? ?|(?:HIP|Hip|hip|ROCm) (?:runtime )?(?:[Ee]rror|failure)|Cuda failure)"
+    r"(?: code)?[ :=(#]*(?:'[^']{0,80}' ?\()?(\d{1,4})\b(?![.:]\d)|\bHIP_ERROR_([A-Z][a-z]\w+)"
+)
+_HSA_CODE = re.compile(
+    r"\b(?:HSA|hsa)[_ ].{0,80}?(?:code|status|returned|[Ee]rror|failed with)[ :=(]+(0x[\da-fA-F]+|\d{2,4})\b"
+)
+
+
+def name_for_number(message: str) -> str:
+    """The name to append to a message with a bare status code: " hipErrorNoDevice" for 100. Else nothing."""
+    if (code := _HIP_CODE.search(message)) and (name := code[2] or _HIP_NAMES.get(code[1])):
+        return f" hipError{name}"
+    code = None if "HSA_STATUS_" in message else _HSA_CODE.search(message)
+    if code and (name := _HSA_NAMES.get(str(int(code[1], 16 if "x" in code[1] else 10)))):
+        return f" HSA_STATUS_ERROR_{name}"
+    return ""
