@@ -22,6 +22,14 @@ def sample(name):
     return gzip.decompress((LOGS / f"{name}.log.gz").read_bytes()).decode()
 
 
+def bundled(name):
+    parts = re.split(r"(?m)^=== (\S+) (\S+)\n", gzip.decompress((LOGS / name).read_bytes()).decode())
+    return {name: (id, text) for name, id, text in zip(parts[1::3], parts[2::3], parts[3::3], strict=True)}
+
+
+WHOLE_LOGS = bundled("caused.txt.gz") | bundled("reported.txt.gz")
+
+
 def findings(*lines, expect=1):
     return run("explain", "--json", "-", input="\n".join(lines), expect=expect).json["findings"]
 
@@ -39,7 +47,44 @@ def test_each_kind_is_recognised_behind_any_prefix(id, line):
 
 def test_every_signature_has_a_sample():
     stand_alone = [each for each in catalogue().signatures if each.text and not each.needs]
-    assert {each.id for each in stand_alone if each.role != "context"} == {id for id, _ in SAMPLES} - {"-"}
+    sampled = {id for id, _ in (*SAMPLES, *WHOLE_LOGS.values())} - {"-", "unknown"}
+    assert {each.id for each in stand_alone if each.role != "context"} == sampled
+
+
+def test_signatures_name_only_what_exists():
+    by_id = {each.id: each for each in catalogue().signatures}
+    assert len(by_id) == len(catalogue().signatures)
+    for each in by_id.values():
+        named = {*each.needs, *each.unless, *each.after, *each.during.values(), each.until or each.id}
+        assert named <= by_id.keys()
+        values = dict.fromkeys(["install", "step", "planned", *re.compile(each.pattern).groupindex], "")
+        for worded in (each, *map(by_id.get, each.during.values())):
+            assert each.role == "context" or (
+                worded.title.format_map(values) and worded.fix.format_map(values)
+            )
+
+
+@pytest.mark.parametrize("name", WHOLE_LOGS)
+def test_whole_logs_give_their_cause_first_alone_and_behind_a_launcher(name):
+    id, text = WHOLE_LOGS[name]
+    expected = [] if id == "-" else [id]
+    assert ids(*text.splitlines())[:1] == expected
+    assert ids(*(f"3: {line}" for line in text.splitlines()))[:1] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("batch-not-divisible", "dimension 0 has size 19, which 4 devices"),
+        ("jax-shard-map", "dimension 0 has size 6, which 4 devices"),
+        ("mesh-product", "multiplies to 4, but the number of devices per slice is 8"),
+        ("dmesg-uncorrectable", "GPU 0000:1c:00.0"),
+        ("sbatch-refused", "Requested time limit is invalid"),
+        ("maxtext-option", "no option stepz"),
+    ],
+)
+def test_titles_carry_the_particulars(name, words):
+    assert words in explain_lines(WHOLE_LOGS[name][1].splitlines())[0].title
 
 
 def test_healthy_logs_raise_nothing():
@@ -87,7 +132,7 @@ def test_a_primus_folder_gives_up_its_hidden_traceback(tmp_path):
 
 def test_an_unknown_failure_shows_the_traceback_of_its_own_rank():
     ours = [f"1: {line}" for line in [*TRACEBACK, "KeyError: 'mesh'"]]
-    peers = [f"0: {line}" for line in [*TRACEBACK, "JaxRuntimeError: DEADLINE_EXCEEDED"]]
+    peers = [f"0: {line}" for line in [*TRACEBACK, "JaxRuntimeError: DEADLINE_EXCEEDED: Barrier timed out"]]
     first, second = findings(*(line for pair in zip(ours, peers, strict=True) for line in pair))
     assert (first["id"], first["rank"], second["id"]) == ("unknown", 1, "peer-lost")
     assert first["traceback"] == [*TRACEBACK, "KeyError: 'mesh'"]
@@ -104,7 +149,7 @@ def test_a_real_chained_traceback_keeps_the_first_exception():
 
 def test_what_training_survives_is_not_the_cause():
     assert ids(*TRACEBACK, "KeyError: 1", "JAX detected proxy variable(s)", STEP) == []
-    assert ids("RESOURCE_EXHAUSTED", STEP, *TRACEBACK, "KeyError: 1") == ["unknown", "device-memory"]
+    assert ids("No space left on device", STEP, *TRACEBACK, "KeyError: 1") == ["unknown", "disk-full"]
     assert ids(STEP, *TRACEBACK, "ModuleNotFoundError: No module named 'orbax'") == ["module-missing"]
 
 
@@ -151,3 +196,8 @@ def test_bad_input_is_named(tmp_path):
     assert "No such file" in run("explain", tmp_path / "gone.log", expect=2).stderr
     os.mkfifo(tmp_path / "pipe.log")
     assert "no logs under" in run("explain", tmp_path, expect=2).stderr
+
+
+def test_closed_standard_input_is_bad_input():
+    closed = ["sh", "-c", 'exec "$@" <&-', "sh"]
+    assert "standard input: it is closed" in run("explain", "-", wrapper=closed, expect=2).stderr

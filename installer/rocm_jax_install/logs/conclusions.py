@@ -35,7 +35,7 @@ def conclude(logs: Sequence[Log], planned_steps: int | None) -> list[LogFinding]
     signatures = [catalogue()[each.id] for each in findings if not each.is_warning]
     if all(each.lasting for each in signatures) and not (trained and signatures):
         findings += _missing_end(logs, facts, planned_steps)
-    return merged(findings)
+    return merged([*findings, *_silent_ranks(logs, findings)])
 
 
 def _in_one_log(log: Log, facts: set[str], started: bool) -> list[LogFinding]:
@@ -63,9 +63,7 @@ def _sighted(log: Log, facts: set[str], started: bool) -> Iterator[tuple[Sightin
             continue
         if any(0 < _last_line_of(log.scan, id) < seen.line for id in signature.after):
             continue
-        survived = _trained_after(log.scan, seen.moment, seen.ranks)
-        survived |= started and (signature.lead or seen.only_warned)
-        survived &= not signature.lasting and signature.role != "warning"
+        survived = _survived(seen, log.scan, started)
         if signature.fatal and survived:
             continue
         if seen.moment.phase and seen.moment.phase in signature.during:
@@ -74,11 +72,24 @@ def _sighted(log: Log, facts: set[str], started: bool) -> Iterator[tuple[Sightin
         evidence = _evidence(seen.message.strip(), seen.signature.text)
         finding = replace(finding, line=seen.line, evidence=evidence, count=seen.count, survived=survived)
         # The moment is that of the last repeat, which says little about a line that training outlived.
-        yield seen, replace(finding, phase=None, step=None) if _outlived(seen, log.scan) else finding
+        outlived = finding.is_warning or signature.lasting
+        yield seen, replace(finding, phase=None, step=None) if outlived else finding
 
 
-def _outlived(seen: Sighting, scan: Scan) -> bool:
-    return seen.signature.lasting or seen.signature.role == "warning" or scan.last_step_line > seen.last_line
+def _survived(seen: Sighting, scan: Scan, started: bool) -> bool:
+    if seen.signature.lasting or seen.signature.role == "warning":
+        return False
+    last, planned = scan.last_step, scan.planned_steps
+    finished = bool(last and planned and last.step >= planned - 1)
+    if seen.signature.lead or seen.only_warned:
+        return started or finished or _trained_after(scan, seen.moment, seen.ranks)
+    # MaxText logs each step one step late, so one more line can follow what ended the run.
+    stopped, before = "Training stopped" in seen.message, seen.moment.step
+    if last and before and last.step == before.step + 1 and not finished and (planned or stopped):
+        return False
+    if stopped and last == scan.first_step:
+        return False
+    return _trained_after(scan, seen.moment, seen.ranks)
 
 
 def _unknown_traceback(log: Log, causes: Sequence[Sighting]) -> LogFinding | None:
@@ -132,6 +143,16 @@ def _is_final(error: ErrorLine, scan: Scan, started: bool) -> bool:
     return bool(follows_the_last_step or scan.last_message_line - error.moment.line < window)
 
 
+def _silent_ranks(logs: Sequence[Log], findings: Sequence[LogFinding]) -> list[LogFinding]:
+    """When most ranks only say that they miss another, the one that says nothing is the one to look at."""
+    live = [each for each in findings if not each.is_warning]
+    if any(each.role != "symptom" for each in live) or all(each.id != "peer-lost" for each in live):
+        return []
+    speaking = {rank for each in live for rank in each.ranks}
+    silent = {log.rank: log for log in logs if log.rank is not None and log.rank not in speaking}
+    return [_at_the_end("silent-rank", log, {}) for log in silent.values() if len(silent) <= len(speaking)]
+
+
 def _missing_end(logs: Sequence[Log], facts: set[str], planned_steps: int | None) -> list[LogFinding]:
     """A finding for logs that show no error, but stop before they should."""
     last_steps = {log: log.scan.last_step.step for log in logs if log.scan.last_step}
@@ -147,13 +168,12 @@ def _missing_end(logs: Sequence[Log], facts: set[str], planned_steps: int | None
         ended = [log for log, step in last_steps.items() if step == earliest < planned_steps - 1]
     else:
         return []
-    return [
-        replace(
-            _finding(catalogue()[id], log, Moment(log.scan.last_message_line, None, log.scan.phase), values),
-            evidence=_evidence(log.scan.last_message),
-        )
-        for log in ended
-    ]
+    return [_at_the_end(id, log, values) for log in ended]
+
+
+def _at_the_end(id: str, log: Log, values: dict[str, str]) -> LogFinding:
+    finding = _finding(catalogue()[id], log, Moment(log.scan.last_message_line, None, log.scan.phase), values)
+    return replace(finding, evidence=_evidence(log.scan.last_message))
 
 
 def _trained_after(scan: Scan, moment: Moment, ranks: set[int]) -> bool:

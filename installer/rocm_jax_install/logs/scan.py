@@ -15,15 +15,16 @@ from rocm_jax_install.logs.signatures import LONGEST_MESSAGE, STEP_TEXTS, Match,
 from rocm_jax_install.logs.steps import Moment, Phase, Step, parse_metrics_record, parse_step
 from rocm_jax_install.logs.tracebacks import Traceback, Tracebacks
 
-# Once a rank has shown a text this often, it is read only where it first stands in a block, where it
-# first follows the block's last step, and in the log's tail.
+# A text that one rank has shown this often is common. It is then read only in the log's tail, and once in
+# each block that no step follows.
 MOST_REPEATS = 50
 _TAIL_BYTES = 1 << 14
-_MOST_VARIANTS, _KEPT_ERRORS, _MOST_RANKS = 8, 100, 100_000
+_MOST_VARIANTS, _KEPT_ERRORS, _MOST_COUNTERS = 8, 100, 100_000
 _NEXT_LINE = b""
 # The level that a logger gave a line. Primus logs other programs' errors as INFO, so its INFO says nothing.
 _LEVEL = re.compile(
-    r"(?P<warning>(?<!\w)[IW]\d{4} \d\d:|\d: [IW] |\bWARNING\b|\[WARN|\b[Ww]arning ?:|\wWarning: |NCCL INFO"
+    r"(?P<warning>(?<!\w)[IW]\d{4} \d\d:(?!.*Training stopped)"
+    r"|\d: [IW] |\bWARNING\b|\[WARN|\b[Ww]arning ?:|\wWarning: |NCCL INFO"
     r"|^(?:INFO|DEBUG):)|(?P<error>(?<!\w)[EF]\d{4} \d\d:|\d: [EF] \S+:\d|\[(?:ERROR|CRITICAL|FATAL) *\])"
 )
 
@@ -73,37 +74,44 @@ class Scan:
         self._catalogue = catalogue()
         self._tail = b""
         self._repeats: collections.Counter[tuple[bytes, int | None]] = collections.Counter()
+        self._common: set[bytes] = set()
         self._variants: collections.Counter[str] = collections.Counter()
 
     def feed(self, block: str) -> None:
         """Take whole lines, each ending with \\n."""
         block = block.replace("\N{NO-BREAK SPACE}", " ")  # As in a log that was copied from a web page.
         data = self._tail + block.encode(errors="replace")
-        cut = data.rfind(b"\n", 0, max(0, len(data) - _TAIL_BYTES)) + 1
+        offsets = self._catalogue.search.first_offsets(data)
+        # What follows the last step waits, as the next block may show that training outlived it.
+        last_step = max((data.rfind(text) for text in STEP_TEXTS if text in offsets), default=0)
+        outlived = last_step >= len(self._tail) and last_step > 0
+        cut = _start_of_tail(data, last_step if outlived else len(data))
         self._tail = data[cut:]
-        self._scan(data[:cut], every_repeat=False)
+        wanted = {text: at for text, at in offsets.items() if not (outlived and text in self._common)}
+        self._scan(data, cut, wanted, every_repeat=False)
 
     def finish(self) -> None:
-        """Read the tail, and free the working memory, as a job may have hundreds of logs."""
-        tail, self._tail = self._tail, b""
-        if text := tail.rstrip():
+        """Read what is left, and free the working memory, as a job may have hundreds of logs."""
+        data, self._tail = self._tail, b""
+        if text := data.rstrip():
             self.last_message_line = self.lines + text.count(b"\n") + 1
             last = text.rpartition(b"\n")[2][-LONGEST_MESSAGE:]
             self.last_message = split_prefix(last.decode(errors="replace"))[1]
-        self._scan(tail, every_repeat=True)
+        cut = _start_of_tail(data, len(data))
+        for part, is_tail in ((data[:cut], False), (data[cut:], True)):
+            self._scan(part, len(part), self._catalogue.search.first_offsets(part), every_repeat=is_tail)
         self._repeats.clear()
 
-    def _scan(self, data: bytes, *, every_repeat: bool) -> None:
-        offsets = self._catalogue.search.first_offsets(data) if data else {}
+    def _scan(self, data: bytes, size: int, offsets: dict[bytes, int], *, every_repeat: bool) -> None:
+        """Read, in order, the lines of data[:size] that hold the texts whose first offsets are given."""
         steps = {text: offsets.pop(text) for text in STEP_TEXTS if text in offsets}
-        last_step_at = max(map(data.rfind, steps), default=-1)
         if steps and not self.first_step:
             self.first_step = _step_in(_line_at(data, min(steps.values()))[2])[1]
         queue = sorted((offset, text) for text, offset in offsets.items())
         if self.tracebacks.unfinished:
             queue.insert(0, (0, _NEXT_LINE))
         done, rank = 0, None
-        while queue and queue[0][0] < len(data):
+        while queue and queue[0][0] < size:
             offset, text = heapq.heappop(queue)
             if offset >= done:
                 start, end, line = _line_at(data, offset)
@@ -114,17 +122,19 @@ class Scan:
                 done = end
                 if self.tracebacks.unfinished:
                     heapq.heappush(queue, (done, _NEXT_LINE))
-            if text == _NEXT_LINE:
+            if text == _NEXT_LINE or not (self._is_rare(text, rank) or every_repeat):
                 continue
+            if (following := data.find(text, done, size)) >= 0:
+                heapq.heappush(queue, (following, text))
+        self._pass_over(data, done, size, steps)
+
+    def _is_rare(self, text: bytes, rank: int | None) -> bool:
+        """Count one more line with this text."""
+        if text not in self._common:
             self._repeats[text, rank] += 1
-            wanted = every_repeat or self._repeats[text, rank] < MOST_REPEATS
-            if wanted or last_step_at >= done:
-                following = data.find(text, done if wanted else last_step_at)
-                if following >= 0:
-                    heapq.heappush(queue, (following, text))
-            if len(self._repeats) > _MOST_RANKS:
-                self._repeats.clear()
-        self._pass_over(data, done, len(data), steps)
+            if self._repeats[text, rank] >= MOST_REPEATS or len(self._repeats) > _MOST_COUNTERS:
+                self._common.add(text)
+        return text not in self._common
 
     def _pass_over(self, data: bytes, start: int, end: int, steps: dict[bytes, int]) -> None:
         # Quicker than bytes.count, which compares byte by byte.
@@ -199,6 +209,10 @@ class Scan:
         sighting.only_warned &= warned
         if rank is not None:
             sighting.ranks.add(rank)
+
+
+def _start_of_tail(data: bytes, latest: int) -> int:
+    return data.rfind(b"\n", 0, max(0, min(latest, len(data) - _TAIL_BYTES))) + 1
 
 
 def _line_at(data: bytes, offset: int) -> tuple[int, int, str]:

@@ -41,7 +41,7 @@ class Log:
 
 
 def log_files(path: Path | str) -> list[Path]:
-    """The file itself, or the logs under a folder, by rank. Of `train`'s attempts, only the latest counts."""
+    """The file itself, or the logs under a folder, by rank. In `train`'s, only the latest attempt counts."""
     if str(path) == STDIN or not os.path.isdir(path):
         return [Path(path)]
     logs: list[Path] = []
@@ -50,7 +50,7 @@ def log_files(path: Path | str) -> list[Path]:
             names = [name for name in names if not name.startswith(_PRIMUS_EXTRACTS)]
         attempts = {name: found["attempt"] for name in names if (found := _RANK_LOG.fullmatch(name))}
         if None in attempts.values():
-            names = [name for name in names if not attempts.get(name)]
+            names = [name for name, attempt in attempts.items() if not attempt]
         logs += filter(Path.is_file, (Path(parent, name) for name in names if _LOG_NAME.search(name)))
     if not logs:
         raise BadInput(f"There are no logs under {path}", hint="Logs end in .log, .out or .err.")

@@ -89,7 +89,7 @@ class Tracebacks:
             del self._unknown[next(iter(self._unknown))]
 
     def last_unknown(self) -> Traceback | None:
-        """Call this at the end of the log. Of each rank's last, it is the earliest: the rest may be echoes."""
+        """Call this at the end of the log. The earliest of the ranks' last: the rest may be echoes."""
         if not self._unknown:
             self._close_older_than(float("inf"))  # One that was cut short is better than none.
         last = {traceback.rank: traceback for traceback in self._unknown.values()}
