@@ -61,7 +61,7 @@ def test_base_config_goes_with_a_models_name(train, tmp_path):
         (["broken.yml", "base_config=base.yml"], "does not go with the config"),
         (["llama2-7b", "stepz=3"], "MaxText has no option `stepz`\nhint: Did you mean `steps`?"),
         (["llama2-7b", "steps=many"], "steps: Input should be a valid integer"),
-        (["llama2-7b", "--precision=fp8", "gradient_accumulation_steps=2"], "fp8 can't be used with"),
+        (["llama2-7b", "steps=0"], "You must set steps"),
         (["llama2-7b", "--nodes=2", "--gpus-per-node=4", "ici_tensor_parallelism=3"], "cannot make 8"),
         (["llama2-7b", "--gpus-per-node=4", "per_device_batch_size=1.5"], "The batch does not divide"),
         (["llama2-7b", "load_parameters_path=/absent/items"], "there is no /absent/items"),

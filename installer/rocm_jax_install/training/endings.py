@@ -39,9 +39,11 @@ class End:
 
 
 def _failed(kind: EndingKind, ending: Ending, verdict: Verdict, log: Path, retry_helps: bool) -> End:
-    # We know better than the log why a run that we ended has no step.
+    # We know better than the log why it breaks off.
     findings = [
-        each for each in verdict.findings if each.id not in ("no-step", "empty-log") or not ending.code
+        each
+        for each in verdict.findings
+        if each.id not in ("no-step", "empty-log", "unfinished") or not ending.code
     ]
     details = [line for finding in findings[:_FINDINGS_SHOWN] for line in explain.describe(finding)]
     if not findings and ending.fault != "lost":
@@ -50,7 +52,13 @@ def _failed(kind: EndingKind, ending: Ending, verdict: Verdict, log: Path, retry
             tail = file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
         details = [f"| {line[:300]}" for line in tail]
     failure = Failure(ending.summary, details=details, hint=f"Its whole log is {log}")
-    return End(kind, failure, ending.node, retry_helps, findings[0].title if findings else None)
+    return End(
+        kind,
+        failure,
+        ending.node,
+        retry_helps,
+        next((each.title for each in findings if each.role == "cause"), None),
+    )
 
 
 def conclude(
@@ -85,7 +93,11 @@ def conclude(
         if not failed or (failed.fault is None and failed.code != 128 + signal.SIGKILL):
             failed = Ending(nodes[rank], 1, f"stopped training early: {why[:300]}")
     if not failed:
-        how = f"but {verdict.reason}" if watch.last else "but without a single training step"
+        how = (
+            "but its log shows a fault or an early end"
+            if watch.last
+            else "but without a single training step"
+        )
         failed = Ending(nodes[0], 0, f"exited with status 0, {how}")
     # A log that only breaks off does not show that we ended the run for what it said.
     retry_helps = (

@@ -15,6 +15,7 @@ from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.cluster.variables import Settings
+from rocm_jax_install.host.gpus import VISIBILITY_VARIABLES
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import checks, corpus, ranks, run_folder, validation
 from rocm_jax_install.training import recipe as recipes
@@ -114,16 +115,12 @@ class Preparation:
 
     def prepare(self, *, writes: bool) -> None:
         training, choice, user = self.training, self.choice, self.user
-        if (
-            choice.needs_gpus
-            and not choice.is_local
-            and "GPUS_PER_NODE" not in {**user, **training.variables}
-        ):
+        env = {**user, **training.variables, **choice.variables}
+        if choice.needs_gpus and not env.keys() & {"GPUS_PER_NODE", *VISIBILITY_VARIABLES}:
             choice = replace(choice, gpus_per_node=launcher_for(choice, user).expected_gpus())
         nodes = preview.placeholder_nodes(choice, user, self.generation)
         recipe, settings = self.plan(choice, nodes, user)
         run_folder.refuse_changes(training.folder, self._fixed_names(recipe))
-        env = {**user, **training.variables, **choice.variables}
         env |= {"HF_TOKEN": settings[0]["HF_TOKEN"].value} if "HF_TOKEN" in settings[0] else {}
         copier = Copier(self.generation, env, training.folder, writes, bool(run_folder.read(training.folder)))
         if training.validate and self._tokenizer_name(recipe):
@@ -153,7 +150,7 @@ class Preparation:
         """The lines that name the data and the checkpoints, and say what differs from the user's wishes."""
         values, kind = recipe.effective, recipe.effective["dataset_type"]
         named = [f"{key}={values[key]}" for key in _DATA_OPTIONS.get(kind, ()) if values.get(key)]
-        data = "synthetic (--data names your own)" if kind == "synthetic" else " ".join([str(kind), *named])
+        data = " ".join([str(kind), *named])
         if self.training.data:
             data = ", ".join(self.training.data)
             data += (

@@ -1,6 +1,5 @@
 """Decides how a training is started: the route, the config and MaxText's options."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,17 +13,13 @@ from rocm_jax_install.cluster.variables import Settings
 from rocm_jax_install.host import gpu_models
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import configs, corpus, known_failures, models, options, primus
+from rocm_jax_install.training import configs, known_failures, models, options, primus
 from rocm_jax_install.training.corpus import Tokenizer
 from rocm_jax_install.training.models import Model
 from rocm_jax_install.training.options import COMMAND_LINE, Chosen, Options
 from rocm_jax_install.training.options import tiny_options as tiny_options
 
 _PRIMUS_GPUS = 8
-# The options of --tiny that are no part of the model's size, so that a config may choose them.
-_TINY_DEFAULTS = ("steps", "learning_rate")
-# The vocabulary is sharded, so its size should divide by any likely number of devices.
-_VOCABULARY_MULTIPLE = 128
 
 
 @dataclass(frozen=True)
@@ -123,75 +118,6 @@ def subject(generation: Generation, training: Training) -> tuple[Model | None, P
     return model, config, training.precision or implied
 
 
-def _configured(chain: Sequence[Path], shipped: Path, settings: Settings) -> dict[str, tuple[object, str]]:
-    """An empty value, as in a copy of base.yml, is no choice."""
-    found: dict[str, tuple[object, str]] = {
-        key: (value, str(path))
-        for path in reversed(chain)
-        if not path.samefile(shipped / "base.yml")
-        for key, value in configs.read(path).items()
-    }
-    known = configs.read(shipped / "base.yml")
-    for name, setting in settings.items():
-        if name.startswith("M_") and name[2:].lower() in known:
-            found[name[2:].lower()] = (configs.parse_value(setting.value), name)
-    return {
-        key: each for key, each in found.items() if each[0] not in ("", None, "None") and key != "base_config"
-    }
-
-
-def _parsed(given: Mapping[str, object]) -> dict[str, Any]:
-    return {
-        key: configs.parse_value(value) if isinstance(value, str) else value for key, value in given.items()
-    }
-
-
-def _choose_data(chosen: Chosen, training: Training, tokenizer: Tokenizer | None) -> None:
-    if training.eval_data and not training.data:
-        raise BadInput("--eval-data needs --data")
-    for flag, is_given, wanted in (
-        ("--data", training.data, corpus.options(training.folder, "train")),
-        ("--eval-data", training.eval_data, corpus.options(training.folder, "eval")),
-        ("--tokenizer", training.tokenizer, {"tokenizer_path": "", "tokenizer_type": ""}),
-    ):
-        if is_given and (both := sorted(wanted.keys() & training.overrides.keys())):
-            raise BadInput(f"{flag} sets {both[0]} itself", hint=f"Leave out {flag}, or {both[0]}=.")
-        if is_given and flag != "--tokenizer":
-            chosen.replace(wanted, flag)
-    if tokenizer and tokenizer.copy:
-        found = {"tokenizer_path": tokenizer.copy, "tokenizer_type": tokenizer.type}
-        (chosen.replace if training.tokenizer else chosen.set)(found, f"the tokenizer {tokenizer.name}")
-    elif tokenizer:
-        chosen.default({"tokenizer_type": tokenizer.type}, f"the tokenizer {tokenizer.name}")
-
-
-def _choose_size(chosen: Chosen, model: Model, tokenizer: Tokenizer | None) -> None:
-    tiny = tiny_options(model)
-    chosen.default({key: tiny.pop(key) for key in _TINY_DEFAULTS}, "--tiny")
-    if tokenizer:
-        tiny["vocab_size"] = math.ceil(tokenizer.size / _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
-    chosen.replace(tiny, "--tiny")
-
-
-def _choose_for_long_run(chosen: Chosen, training: Training, so_far: Mapping[str, Any], on_cpu: bool) -> None:
-    """`so_far` has every option that this MaxText knows. Those that it lacks are left out."""
-
-    def default(wanted: Options, source: str) -> None:
-        new = wanted.keys() & so_far.keys() - training.overrides.keys()
-        chosen.default({key: value for key, value in wanted.items() if key in new}, source)
-
-    steps = so_far["steps"] if isinstance(so_far.get("steps"), int) and so_far["steps"] > 0 else 10**6
-    if training.data or training.restarts:
-        source = "--data" if training.data else "--restarts"
-        default({"enable_checkpointing": True, **options.checkpoints(steps)}, source)
-    default(options.reading(on_cpu) if training.data else {}, "--data")
-    default(options.evaluation(steps, training.tiny) if training.eval_data else {}, "--eval-data")
-    if {**so_far, **_parsed(chosen.values)}.get("enable_checkpointing") is True:
-        default({"enable_autocheckpoint": True}, "so that a run saves when it is told to stop")
-    elif training.restarts:
-        raise BadInput("--restarts needs checkpoints, and enable_checkpointing is off")
-
-
 def decide(
     generation: Generation,
     record: Installed,
@@ -204,7 +130,7 @@ def decide(
     named, config, precision = subject(generation, training)
     shipped = models.maxtext_configs(generation)
     chain = configs.lineage(config, shipped)
-    chosen = Chosen(_configured(chain, shipped, settings))
+    chosen = Chosen(options.configured_by_user(chain, shipped, settings))
     configured = {key: value for key, (value, _) in chosen.configured.items()}
     own = {
         key: value
@@ -265,24 +191,24 @@ def decide(
             {"dump_hlo_local_module_name": "no_module"}, "or MaxText dumps HLO without being asked"
         )
     if training.tiny:
-        _choose_size(chosen, model, tokenizer)
+        options.choose_size(chosen, model, tokenizer)
     chosen.replace({"quantization": models.quantization(precision, arch)} if precision else {}, "--precision")
     wishes = {key: value for key, value in configured.items() if key not in chosen.values} | own
     if any(key.startswith("ici_") and str(value) == "-1" for key, value in wishes.items()):
         rest = [key for key, value in chosen.values.items() if key.startswith("ici_") and value == -1]
         chosen.set(dict.fromkeys(rest, 1), "only one axis may take the remaining devices")
     chosen.set(own, COMMAND_LINE)
-    _choose_data(chosen, training, tokenizer)
+    options.choose_data(chosen, training, tokenizer)
 
     def so_far() -> dict[str, Any]:
         return (
             inherited
             | configured
             | (configs.read(model.preset) if model.preset else {})
-            | _parsed(chosen.values)
+            | options.parsed(chosen.values)
         )
 
-    _choose_for_long_run(chosen, training, so_far(), on_cpu)
+    options.choose_for_long_run(chosen, training, so_far(), on_cpu)
     if alone and (on_cpu or (reason and not so_far().get("enable_autocheckpoint"))):
         chosen.default(
             {} if "skip_jax_distributed_system" in own else {"skip_jax_distributed_system": True}, "one node"

@@ -226,9 +226,8 @@ class Slurm(Launcher):
     def expected_gpus(self) -> int | None:
         if self.nodes.gpus_per_node or not shutil.which("sinfo", path=self.env.get("PATH")):
             return self.nodes.gpus_per_node
-        if self._user_asks_for_gpus:
-            return None
-        return (self._held_gpus() if self.job else self._usual_node()[0]) or None
+        # Inside an allocation there is no queue to save, and the nodes will soon tell.
+        return None if self.job or self._user_asks_for_gpus else self._usual_node()[0] or None
 
     def _job_fields(self) -> dict[str, str]:
         """What `scontrol show job` says. A field that is unset or unknown is empty."""
