@@ -114,6 +114,76 @@ def test_bad_input_names_the_place_and_the_cause(logs, damage, message):
     assert message in stderr and str(logs) in stderr
 
 
+def test_llama_405b_may_converge_one_evaluation_early():
+    score = run("score", MLPERF / "llama31-405b", "--rcps", MLPERF, "--json").json
+    assert (round(score["scaling_factor"], 7), round(score["minutes"], 2)) == (1.1333333, 120.94)
+    assert score["rcp"]["minimum"] <= score["rcp"]["submission_mean"] < score["rcp"]["minimum"] + 46_080
+
+
+def write_runs(folder, benchmark, count, evaluations, division="closed"):
+    """`evaluations` are pairs of a value and its metadata. Run N lasts N + 1 minutes."""
+    for number in range(count):
+        events = [
+            ("submission_benchmark", benchmark, {}),
+            ("submission_division", division, {}),
+            ("global_batch_size", 64, {}),
+            ("run_start", None, {}),
+            *(("eval_accuracy", *each) for each in evaluations),
+            ("run_stop", None, {"status": "success"}),
+        ]
+        records = (
+            {
+                "time_ms": 60_000 * (number + 1) * (key == "run_stop"),
+                "key": key,
+                "value": value,
+                "metadata": more,
+            }
+            for key, value, more in events
+        )
+        (folder / f"result_{number}.txt").write_text("".join(f":::MLLOG {json.dumps(r)}\n" for r in records))
+    return folder
+
+
+def factor_against(folder, benchmark, references):
+    record = {"Benchmark": benchmark, "BS": 64, "Epochs to converge": references * 10}
+    (folder / "rcps.json").write_text(json.dumps({"only": record}))
+    return run("score", folder, "--rcps", folder / "rcps.json", "--json").json["scaling_factor"]
+
+
+@pytest.mark.parametrize(("benchmark", "needed"), [("llama31_8b", 10), ("flux1", 10), ("llama31_405b", 3)])
+def test_each_benchmark_needs_its_number_of_runs(tmp_path, benchmark, needed):
+    evaluations = [(0.5, {"samples_count": 100})]
+    stderr = run("score", write_runs(tmp_path, benchmark, needed - 1, evaluations), expect=2).stderr
+    assert f"{benchmark} needs {needed}" in stderr
+    done = run("score", write_runs(tmp_path, benchmark, needed, evaluations), "--json")
+    assert (done.json["minutes"], done.stderr) == ((needed + 1) / 2, "")
+
+
+def test_the_quality_target_binds_the_closed_division(tmp_path):
+    evaluations = [(3.31, {"samples_count": 100})]
+    assert (
+        "loss 3.3100, target 3.3"
+        in run("score", write_runs(tmp_path, "llama31_8b", 10, evaluations), expect=1).stdout
+    )
+    run("score", write_runs(tmp_path, "llama31_8b", 10, evaluations, "open"))
+
+
+def test_epochs_are_rounded_as_the_checker_rounds_them(tmp_path):
+    write_runs(tmp_path, "dlrm_dcnv2", 10, [(0.803, {"epoch_num": 0.74996})])
+    assert factor_against(tmp_path, "dlrm_dcnv2", [0.7, 0.82]) == pytest.approx(0.76 / 0.75)
+
+
+def test_stable_diffusion_converges_at_the_first_checkpoint_that_meets_both_targets(tmp_path):
+    qualities = {400: (70, 0.2), 100: (80, 0.1), 200: (95, 0.2), 300: (90, 0.15)}
+    evaluations = [
+        (value, {"samples_count": samples, "metric": name})
+        for samples, values in qualities.items()
+        for name, value in zip(("FID", "CLIP"), values, strict=True)
+    ]
+    write_runs(tmp_path, "stable_diffusion", 10, evaluations)
+    assert factor_against(tmp_path, "stable_diffusion", [280, 340]) == pytest.approx(310 / 300)
+
+
 @pytest.mark.parametrize(("freedom", "t"), [(1, 6.31375), (2, 2.91999), (5, 2.01505), (24, 1.71088)])
 def test_student_quantiles_match_the_tables(freedom, t):
     assert student_quantile(0.95, freedom) == pytest.approx(t, abs=1e-5)

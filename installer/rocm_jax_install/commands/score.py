@@ -19,9 +19,10 @@ if TYPE_CHECKING:
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.option(
     "--rcps",
-    metavar="FILE",
+    metavar="FILE|DIR",
     type=click.Path(path_type=Path),
-    help="Check convergence against these reference points, and take the factor from them. "
+    help="Check convergence against MLCommons' reference convergence points (RCPs), and take the factor from "
+    "them: an rcps_*.json, or the round's folder of them. "
     "Without it, the factor is that of DIR/scaling.json, else 1.",
 )
 @json_option
@@ -54,8 +55,10 @@ def _describe(score: "Score") -> str:
     if rcp := score.rcp:
         summary.append(["RCP check", f"{'PASS' if rcp.passed else 'FAIL'}, {rcp.reason}"])
         if rcp.reference_mean is not None:
-            limits = f"reference {rcp.reference_mean:.1f}, minimum {rcp.minimum:.1f}"
-            summary.append(["Samples to converge", f"{rcp.submission_mean:.1f} ({limits})"])
+            # DLRM and others count fractions of an epoch.
+            digits = 1 if rcp.reference_mean >= 100 else 4
+            limits = f"reference {rcp.reference_mean:.{digits}f}, minimum {rcp.minimum:.{digits}f}"
+            summary.append(["Samples to converge", f"{rcp.submission_mean:.{digits}f} ({limits})"])
     if score.minutes is not None:
         source = f"from {score.scaling_source}" if score.scaling_source else "no scaling.json, no --rcps"
         summary.append(["Scaling factor", f"{score.scaling_factor:.6f} ({source})"])

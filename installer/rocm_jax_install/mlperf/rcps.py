@@ -64,8 +64,10 @@ def read_references(path: Path, benchmark: str, dropped: int) -> list[Reference]
     return [references[size] for size in sorted(references)]
 
 
-def check(references: list[Reference], batch_size: int, submission_mean: float, runs: int) -> RcpCheck:
-    """The pruned pass of MLCommons' checker. `runs` is the number that the benchmark asks for."""
+def check(
+    references: list[Reference], batch_size: int, submission_mean: float, runs: int, allowance: int = 0
+) -> RcpCheck:
+    """The pruned pass of MLCommons' checker. `runs` and `allowance` are the benchmark's."""
     references = _pruned(references)
     above = [reference for reference in references if reference.batch_size >= batch_size]
     below = [reference for reference in references if reference.batch_size < batch_size]
@@ -80,6 +82,7 @@ def check(references: list[Reference], batch_size: int, submission_mean: float, 
     counted = runs - 2
     margin = reference.deviation * math.sqrt(1 / reference.count + 1 / counted)
     minimum = reference.mean - student_quantile(_CONFIDENCE, max(reference.count + counted - 2, 1)) * margin
+    minimum -= allowance
     if submission_mean < minimum:
         reason = f"the runs converged faster than is allowed by {source}"
         return RcpCheck(False, reason, submission_mean, reference.mean, minimum)

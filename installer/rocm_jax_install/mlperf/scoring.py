@@ -15,18 +15,9 @@ from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.json_files import Block, read_object, validate
 from rocm_jax_install.logs.reading import read_blocks, strip_colours
 from rocm_jax_install.mlperf import rcps
+from rocm_jax_install.mlperf.benchmarks import BENCHMARKS, UNKNOWN, Benchmark
 
 _MARK = ":::MLLOG"
-# From mlperf_logging/rcp_checker/rcp_checker.py, for Training 5.0.
-_RUNS_NEEDED = {
-    **dict.fromkeys(("bert", "dlrm_dcnv2", "gnn", "llama2_70b_lora", "rgat", "rnnt", "stable_diffusion"), 10),
-    **dict.fromkeys(("maskrcnn", "resnet", "retinanet", "ssd"), 5),
-    "gpt3": 3,
-    "unet3d": 40,
-}
-_FEWEST_RUNS = 3
-_DROPPED_AT_EACH_END = {"unet3d": 4}
-_LOSS_TARGETS = {"llama2_70b_lora": 0.925}
 
 
 class _Event(Block):
@@ -73,7 +64,8 @@ def score(folder: Path, rcp_file: Path | None) -> Score:
         raise BadInput(f"No log in {folder} has a submission_benchmark event")
     batch_size = _agreed(folder, "global batch size", {run.file: run.batch_size for run in runs})
     needed = _check_count(folder, benchmark, runs)
-    dropped = _DROPPED_AT_EACH_END.get(benchmark, 1)
+    rules = BENCHMARKS.get(benchmark, UNKNOWN)
+    dropped = rules.dropped
     result = Score(benchmark, runs)
 
     lost = [run.file for run in runs if not run.converged]
@@ -94,8 +86,10 @@ def score(folder: Path, rcp_file: Path | None) -> Score:
     else:
         if batch_size is None:
             raise BadInput(f"No log in {folder} has a global_batch_size event, which the RCP check needs")
+        rcp_file = rcp_file / f"rcps_{benchmark}.json" if rcp_file.is_dir() else rcp_file
         references = rcps.read_references(rcp_file, benchmark, dropped)
-        result.rcp = rcps.check(references, batch_size, _mean_samples(folder, runs, dropped), needed)
+        samples = _mean_samples(folder, runs, dropped)
+        result.rcp = rcps.check(references, batch_size, samples, needed, rules.allowance)
         if result.rcp.factor is None:
             result.problem = f"the RCP check failed: {result.rcp.reason}"
             return result
@@ -142,34 +136,86 @@ def _events(path: Path) -> Iterator[_Event]:
 
 
 def _read_run(path: Path) -> Run:
-    run, last_loss, empty = Run(path.name), None, True
+    run, empty, closed = Run(path.name), True, True
+    evaluations: list[_Event] = []
     for event in _events(path):
-        empty, details = False, event.metadata or {}
+        empty = False
         if event.key == "submission_benchmark":
             run.benchmark = str(event.value)
-        elif event.key == "global_batch_size" and str(event.value).isdecimal():
-            run.batch_size = int(event.value)
+        elif event.key == "submission_division":
+            closed = event.value != "open"
+        elif event.key == "global_batch_size" and re.fullmatch(r"[0-9]{1,18}(\.0)?", str(event.value)):
+            run.batch_size = int(float(event.value))
         elif event.key == "run_start":
             if run.minutes is not None:
                 raise BadInput(f"{path} holds more than one run", hint="Keep each run in a file of its own.")
             run.started_ms = event.time_ms if run.started_ms is None else run.started_ms
-        elif event.key in ("eval_accuracy", "eval_error") and run.minutes is None:
-            names = ["samples_count", "epoch_num"][:: 1 if run.benchmark == "llama2_70b_lora" else -1]
-            counts = (details.get(name) for name in names)
-            run.samples = next((count for count in counts if isinstance(count, int | float)), None)
-            last_loss = event.value if isinstance(event.value, int | float) else None
+        elif event.key in ("eval_accuracy", "eval_error"):
+            evaluations.append(event)
         elif event.key == "run_stop" and run.minutes is None:
             if run.started_ms is None or event.time_ms <= run.started_ms:
                 raise BadInput(f"{path} has a run_stop with no run_start before it")
             run.minutes = (event.time_ms - run.started_ms) / 60_000
-            run.converged = details.get("status") == "success"
-            run.note = "" if run.converged else f"did not converge: status {details.get('status')}"
+            status, before_stop = (event.metadata or {}).get("status"), len(evaluations)
+            run.converged = status == "success"
+            run.note = "" if run.converged else f"did not converge: status {status}"
     if empty:
         raise BadInput(f"{path} has no {_MARK} lines, so it is not an MLPerf result log")
-    target = _LOSS_TARGETS.get(run.benchmark or "")
-    if run.converged and target and last_loss is not None and not last_loss <= target:
-        run.converged, run.note = False, f"did not converge: loss {last_loss:.4f}, target {target}"
+    rules = BENCHMARKS.get(run.benchmark or "", UNKNOWN)
+    run.samples = _samples_to_converge(evaluations[:before_stop] if run.minutes else evaluations, rules)
+    if run.converged and closed and (missed := _missed_target(evaluations, rules)):
+        run.converged, run.note = False, f"did not converge: {missed}"
     return run
+
+
+def _progress(evaluation: _Event, rules: Benchmark) -> float | None:
+    metadata = evaluation.metadata or {}
+    # Stable Diffusion counted steps in Training 3.1.
+    counts = (metadata.get(name) for name in (rules.progress, "samples_count", "step_num", "epoch_num"))
+    # The checker rounds too, which moves the factor of benchmarks that need under one epoch.
+    return next((round(count, 3) for count in counts if isinstance(count, int | float)), None)
+
+
+def _qualities(evaluations: list[_Event], rules: Benchmark) -> list[tuple[float | None, dict[str, float]]]:
+    """How far training had come at each evaluation, and its metrics. Some log each metric on its own."""
+    found: dict[object, tuple[float | None, dict[str, float]]] = {}
+    for index, event in enumerate(evaluations):
+        progress, name = _progress(event, rules), str((event.metadata or {}).get("metric"))
+        if len(rules.targets) == 1:
+            key, values = float(index), dict.fromkeys(rules.targets, event.value)
+        else:
+            key, values = (
+                progress or 0.0,
+                event.value if isinstance(event.value, dict) else {name: event.value},
+            )
+        numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
+        found.setdefault(key, (progress, {}))[1].update(numbers)
+    return list(found.values())
+
+
+def _on_target(metrics: dict[str, float], rules: Benchmark) -> bool:
+    return all(target.met_by(metrics.get(name, math.nan)) for name, target in rules.targets.items())
+
+
+def _samples_to_converge(evaluations: list[_Event], rules: Benchmark) -> float | None:
+    """At the last evaluation; but where checkpoints are evaluated after training, at the first on target."""
+    if any("metric" in (event.metadata or {}) for event in evaluations) and len(rules.targets) > 1:
+        qualities = _qualities(evaluations, rules)
+        return min((at for at, metrics in qualities if at and _on_target(metrics, rules)), default=None)
+    return _progress(evaluations[-1], rules) if evaluations else None
+
+
+def _missed_target(evaluations: list[_Event], rules: Benchmark) -> str | None:
+    """A log may say `success` without reaching the benchmark's quality."""
+    qualities = [metrics for _, metrics in _qualities(evaluations, rules)]
+    if not rules.targets or any(_on_target(metrics, rules) for metrics in qualities):
+        return None
+    if not qualities:
+        return "the log has no eval_accuracy"
+    last = qualities[-1]
+    return "; ".join(
+        f"{name} {last.get(name, math.nan):.4f}, target {target}" for name, target in rules.targets.items()
+    )
 
 
 def _agreed(folder: Path, what: str, values: dict[str, Any]) -> Any:
@@ -190,10 +236,10 @@ def _check_count(folder: Path, benchmark: str, runs: list[Run]) -> int:
         twin = seen.setdefault((run.started_ms, run.minutes), run.file)
         if run.minutes and twin != run.file:
             raise BadInput(f"In {folder}, {run.file} and {twin} are the same run")
-    needed = _RUNS_NEEDED.get(benchmark)
-    if len(runs) < (needed or _FEWEST_RUNS):
+    needed = BENCHMARKS[benchmark].runs if benchmark in BENCHMARKS else None
+    if len(runs) < (needed or UNKNOWN.runs):
         raise BadInput(
-            f"{folder} has too few runs: {len(runs)}, where {benchmark} needs {needed or _FEWEST_RUNS}",
+            f"{folder} has too few runs: {len(runs)}, where {benchmark} needs {needed or UNKNOWN.runs}",
             details=[f"{run.file}: {run.note or f'{run.minutes:.2f} minutes'}" for run in runs],
         )
     if needed is None:
@@ -204,11 +250,6 @@ def _check_count(folder: Path, benchmark: str, runs: list[Run]) -> int:
 
 
 def _mean_samples(folder: Path, runs: list[Run], dropped: int) -> float:
-    if runs[0].benchmark == "stable_diffusion":
-        raise BadInput(
-            "The RCP check does not cover stable_diffusion, which converges on two metrics",
-            hint="Let MLCommons' checker write scaling.json, and leave out --rcps.",
-        )
     for run in runs:
         if run.converged and not run.samples:
             raise BadInput(f"{folder / run.file} has no eval_accuracy event with a sample count")
