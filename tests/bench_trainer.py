@@ -10,7 +10,8 @@ options = {key: value.strip('"') for key, _, value in (word.partition("=") for w
 rank, fault = os.environ["NODE_RANK"], options.get("fault", "")
 if rank == "0":
     with open(os.environ["JAX_TEST_CALLS"], "a") as calls:
-        calls.write(json.dumps({"options": options, "variables": dict(os.environ)}) + "\n")
+        config = Path(sys.argv[1]).read_text()
+        calls.write(json.dumps({"config": config, "options": options, "variables": dict(os.environ)}) + "\n")
 for name in ("per_device_batch_size", "max_target_length", "quantization", "steps"):
     print(f"Config param {name}: {options.get(name, '')}")
 print(f"Num_devices: {int(os.environ['GPUS_PER_NODE']) * int(os.environ['NNODES']) - (fault == 'lost-gpu')}")

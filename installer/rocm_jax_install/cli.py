@@ -113,9 +113,16 @@ def _run() -> int:
 def main() -> NoReturn:
     # Loading pydantic makes many objects and no garbage; collecting would be a fifth of a quick run.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper) and isinstance(sys.stdout.buffer, io.RawIOBase):
+        # Under PYTHONUNBUFFERED, Python drops the rest of a write that a full disk cuts short.
+        sys.stdout = open(sys.stdout.fileno(), "w", 1, sys.stdout.encoding, closefd=False)  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     status = _run()
+    try:
+        console.check_output()
+    except Problem as problem:
+        status = max(status, _report(problem))
     gc.freeze()
     sys.exit(status)

@@ -10,6 +10,7 @@ import pytest
 
 import cli
 from clusters import Lab, with_gpus
+from rocm_jax_install.bench import cvs_config
 from rocm_jax_install.bench.preparation import rdma_problem
 from sites import Running, Site
 from standins import Server
@@ -136,7 +137,7 @@ def test_cvss_own_configs_run_unchanged(bench, given):
         ("30", "5", "8192", ""),
         ("30", "5", "8192", "nanoo_fp8"),
     ]
-    options, variables = bench.calls[-1].values()
+    _, options, variables = bench.calls[-1].values()
     assert (options["model_name"], options["attention"]) == ("llama3.3-70b", "cudnn_flash_te")
     assert "{" not in options["tokenizer_path"] and variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.97"
     assert "--xla_gpu_enable_command_buffer= --xla" in variables["XLA_FLAGS"]
@@ -336,3 +337,30 @@ def test_a_dry_run_of_a_config_as_people_save_it(bench, tmp_path):
 def test_bad_input_is_named_before_anything_runs(bench, arguments, message):
     assert message in bench(*arguments, expect=2).stderr
     assert not bench.calls and not list(bench.folder.glob("bench-*"))
+
+
+def test_no_setting_of_a_config_vanishes(bench, tmp_path):
+    site = tmp_path / "site"
+    site.mkdir()
+    (site / "site.yml").write_text("base_config: base.yml\nlearning_rate: 0.5\n")
+    variables = {"XLA_FLAGS": "--xla_kept=1 --xla_both=old", "NCCL_IB_DISABLE": True}
+    config = write_config(
+        site, {"BS=1": {}}, container={"env": variables}, loss_curve={"max_slop": 1}, run=[]
+    )
+    data = json.loads(config.read_text())
+    data["train_params"]["maxtext_config"]["base_config"] = "site.yml"
+    data["train_params"]["xla_flags"] = {"xla_both": "new"}
+    config.write_text(json.dumps(data))
+    stderr = bench(config, "--out", bench.out).stderr
+    assert "`loss_curve.max_slop` is not a known key, and is ignored. Did you mean `max_slope`?" in stderr
+    assert "`run` is not a known key, and is ignored. Did you mean `runs`?" in stderr
+    (call,) = bench.calls
+    assert {"--xla_kept=1", "--xla_both=new"} <= set(call["variables"]["XLA_FLAGS"].split())
+    assert "old" not in call["variables"]["XLA_FLAGS"] and call["variables"]["NCCL_IB_DISABLE"] == "1"
+    assert "learning_rate: 0.5" in call["config"]
+
+
+@pytest.mark.parametrize("config", [OLDER, OLDER_DISTRIBUTED, NEWER], ids=lambda path: path.stem)
+def test_cvss_own_configs_have_no_unknown_key(config, capsys):
+    assert cvs_config.load(config, to_run=False).sweeps
+    assert capsys.readouterr().err == ""

@@ -261,12 +261,19 @@ def test_the_files_keep_text_as_text_and_no_secrets(tmp_path):
 
 @pytest.mark.parametrize(
     ("encoding", "separator", "end"),
-    [("utf-8", ",", "\n"), ("utf-8-sig", ";", "\r\n"), ("utf-16", "\t", "\r\n")],
+    [
+        ("utf-8", ",", "\n"),
+        ("utf-8-sig", ";", "\r\n"),
+        ("utf-16", "\t", "\r\n"),
+        ("utf-16-be", ",", "\n"),
+        ("utf-32", ",", "\n"),
+    ],
 )
 def test_an_existing_perf_csv_keeps_its_shape(tmp_path, encoding, separator, end):
     header, old = csv.reader((FILES / "mad/perf_documented_example.csv").read_text().splitlines())
     before = f'{f"{separator} ".join(header)}{end}"' + f'"{separator}"'.join(old) + '"'
     path = tmp_path / "perf.csv"
+    before = "\ufeff" * (encoding == "utf-16-be") + before
     path.write_bytes(before.encode(encoding))
     run("report", write(tmp_path / "run.log", steps()), "--perf-csv", path, "--json")
     after = path.read_bytes().decode(encoding)
@@ -284,15 +291,53 @@ def test_an_existing_perf_csv_keeps_its_shape(tmp_path, encoding, separator, end
         ("--thresholds", {"a": {LOSS: {"kind": "max", "value": "<changeme>"}}}, "<changeme>"),
         ("--thresholds", {"a": {LOSS: {"kind": "within", "value": 1}}}, "needs tolerance_pct"),
         ("--thresholds", {"BS=1": {}, "bs = 1": {}}, "the same sweep twice"),
+        ("--thresholds", {"a": {LOSS: {"kind": "info"}, "final_loss": {"kind": "info"}}}, "a metric twice"),
+        ("--config", '{"training": ' + "[" * 600 + "]" * 600 + "}", "nested deeper than the limit"),
+        ("--against", "[" * 100_000, "nested deeper than the limit"),
+        ("--config", {"training": {"maxtext_config": {}, "env_vars": {"A": None}}}, "env_vars.A: null is"),
         ("--against", {"hello": 1}, "is not a result"),
         ("--perf-csv", "my,own,table\n", "is not a MAD perf.csv"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_bad_input_names_the_file_and_the_cause(tmp_path, option, content, message):
     path = write(tmp_path / "given", content)
     stderr = run("report", *([DEEPSEEK, option] if option else []), path, cwd=tmp_path, expect=2).stderr
     assert message in stderr and str(path) in stderr
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_full_disk_leaves_perf_csv_as_it_was(tmp_path):
+    before = (FILES / "mad/perf_documented_example.csv").read_text().ljust(999) + "\n"
+    path = write(tmp_path / "perf.csv", before)
+    wrapper = ["bash", "-c", 'trap "" XFSZ; ulimit -f 1; exec "$@"', "bash"]
+    stderr = run("report", DEEPSEEK, "--perf-csv", path, "--json", wrapper=wrapper, expect=1).stderr
+    assert str(path) in stderr and path.read_text() == before
+
+
+def test_secrets_in_a_log_stay_out_of_the_report(tmp_path):
+    secret = [
+        "WANDB_API_KEY=0123s3cret",
+        "+ export AWS_SECRET_ACCESS_KEY='/s3cret+K7 MDENG'",
+        "Config param wandb_api_key: 0123s3cret",
+        '{"apiKey": "s3cret", "db_password":"s3cret"}',
+        "srun --export=ALL,TOKEN_FILE=/a,MAD_SECRETS_HFTOKEN=s3cret login --password s3cret",
+        "Authorization: Bearer 0123s3cret",
+        "aws_secret_access_key = s3cret",
+    ]
+    innocent = [
+        "Config param tokenizer_path: assets/tokenizer.llama2",
+        "Config param hf_access_token: None",
+        "eos_token='<|endoftext|>', pad_token_id=128004, add_bos_token=True",
+        "HF_TOKEN_PATH=/home/me/.token HF_TOKEN= OTHER=kept",
+        "Unexpected token: something; the token expired",
+        "    token = read_token(path)",
+    ]
+    log = write(tmp_path / "run.log", "\n".join([*secret, *innocent, steps()]))
+    run("report", log, "--out", tmp_path / "out")
+    page = Page(tmp_path / "out/report.html").text
+    assert "s3cret" not in page and "WANDB_API_KEY=***" in page
+    assert [line for line in innocent if line not in page] == []
 
 
 def test_a_long_log_streams(tmp_path):

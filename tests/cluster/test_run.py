@@ -80,6 +80,7 @@ def test_dry_run_gives_each_source_and_no_secret(run):
         (["--hosts", "a", "--nodes", "2"], "names only 1"),
         (["--hosts", "a", "--sbatch"], "--sbatch needs --nodes"),
         (["--nodes", "2", "--sbatch", "--env", "HF_TOKEN=x"], "would hold the value of HF_TOKEN"),
+        (["--hosts", "4"], "4 is a number"),
         (["--nodes", "3"], "this Slurm allocation has 2"),
         (["--env", "UNSET"], "not set in this shell"),
     ],
@@ -94,12 +95,100 @@ def test_bad_choice_of_nodes_is_explained(run, arguments, words):
     "text",
     [
         "# rack 1\r\nn[08-09] slots=8  # old\r\n\r\n n10:8\r\nn10\r\n",
+        "n08 8\nn09\t8  n10 8\n",
+        "".join(f"{name} 8 all.q@{name} UNDEFINED\n" for name in ("n08", "n09", "n10")),
+        "n[08-10]\n" * 4000,
         json.dumps({"node_dict": {name: {"vpc_ip": "NA"} for name in ("n08", "n09", "n10")}}, indent=1),
     ],
 )
 def test_files_of_hosts_as_people_save_them(tmp_path, text, encoding):
     (tmp_path / "hosts").write_bytes(text.encode(encoding))
     assert [host.name for host in hosts.choose(hosts=str(tmp_path / "hosts")).hosts] == ["n08", "n09", "n10"]
+
+
+def cluster_file(**parts):
+    return json.dumps({"node_dict": {"a": {}}} | parts)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("node01,8\n", "line 1: 8 is a number"),
+        ("10.0.0.1 node01\n", "one node or two"),
+        ("".join(f"r{rack}n[0001-9999]\n" for rack in range(30)), "more than 10000 hosts"),
+        (cluster_file(node_dict={f"n{number}": {} for number in range(10_001)}), "more than 10000 hosts"),
+        ('{"node_dict": {"a": {}, "b": {}, "a": {}}}', "names a twice"),
+        (cluster_file(node_dict={"a": {}, "A": {}}), "names A twice"),
+        (cluster_file(node_dict={"a": "10.0.0.1"}), "`node_dict.a` must be an object"),
+        (cluster_file(env_vars={"NCCL_DEBUG": None}), "env_vars.NCCL_DEBUG: null is no value"),
+        (cluster_file(env_vars={"NCCL_IB_HCA": ["mlx5_0", "mlx5_1"]}), '"mlx5_0,mlx5_1"'),
+        ('{"env_vars": ' + "[" * 600 + "]" * 600 + "}", "nested deeper"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_bad_file_of_hosts_is_explained(run, tmp_path, text, words):
+    (tmp_path / "hosts").write_text(text)
+    stderr = run("--hosts", tmp_path / "hosts", "--dry-run", "true", expect=2).stderr
+    assert words in stderr and str(tmp_path / "hosts") in stderr
+
+
+def test_a_cluster_files_values_are_what_libraries_read(run, tmp_path):
+    variables = {"NCCL_IB_DISABLE": False, "NCCL_IB_GID_INDEX": 3}
+    (tmp_path / "hosts").write_text(cluster_file(env_vars=variables, user_name="me"))
+    done = run("--hosts", tmp_path / "hosts", "--dry-run", "true")
+    assert {"NCCL_IB_DISABLE=0", "NCCL_IB_GID_INDEX=3"} <= set(done.stdout.split())
+    assert "`user_name` is not a known key, and is ignored. Did you mean `username`?" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--slurm=--export=ALL,HF_TOKEN=s3cret", "true"],
+        ["--slurm", "--export ALL,WANDB_API_KEY=s3cret", "true"],
+        ["--env", "https_proxy=http://me:s3cret@proxy:3128", "true"],
+        ["--", "hf", "download", "--token", "s3cret"],
+        ["--", "login", "--api-key=s3cret"],
+        ["--", "login", "hf_s3cret" + "x" * 30],
+        ["--", "sh", "-c", "export AWS_SECRET_ACCESS_KEY='s3cret'; train"],
+        ["--", "login", "s3cret-of-this-shell"],
+    ],
+    ids=" ".join,
+)
+def test_no_secret_reaches_a_batch_script(run, arguments):
+    done = run("--nodes", 2, "--sbatch", *arguments, env={"MY_PASSWORD": "s3cret-of-this-shell"}, expect=2)
+    assert "The batch script would hold" in done.stderr and "s3cret" not in done.stdout + done.stderr
+
+
+def test_a_batch_script_may_name_a_secret_without_its_value(run):
+    words = [
+        "eos_token_id=128001",
+        "--token-file=/keys/hub",
+        "git+ssh://git@forge/repo",
+        "tokenizer_path=a/b",
+    ]
+    script = run("--nodes=2", "--sbatch", "--slurm=--export=ALL,HF_TOKEN", "--", "train", *words).stdout
+    assert all(word in script for word in words)
+
+
+@pytest.mark.parametrize(
+    ("shell", "cause"),
+    [
+        ('"$@" >/dev/full', "No space left on device"),
+        ('"$@" >&-', "it is closed"),
+        # The first write is cut short, as on a disk that fills.
+        ('trap "" XFSZ; ulimit -f 1; "$@" >script', "File too large"),
+        ('trap "" XFSZ; ulimit -f 1; python=$1; shift; "$python" -u "$@" >script', "File too large"),
+    ],
+)
+def test_output_that_cannot_be_written_is_an_error(run, tmp_path, shell, cause):
+    arguments = ("--nodes=2", "--sbatch", "echo", "x" * 2000)
+    done = run(*arguments, wrapper=["sh", "-c", shell, "sh"], cwd=tmp_path, expect=1)
+    assert f"error: Cannot write to standard output: {cause}" in done.stderr
+
+
+def test_a_closed_pipe_is_harmless(run):
+    wrapper = ["bash", "-o", "pipefail", "-c", '"$@" | true', "bash"]
+    assert run("--nodes=2", "--sbatch", "true", wrapper=wrapper).stderr == ""
 
 
 @given(st.sets(st.sampled_from(NAMES), max_size=30))

@@ -1,6 +1,7 @@
 """Messages and progress, on stderr: bars on a terminal, plain lines and a heartbeat elsewhere."""
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
+from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.base.files import read_blocks
 from rocm_jax_install.base.redact import redact
 from rocm_jax_install.base.text import format_duration, format_size
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 _CONTROL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
 _FIRST_HEARTBEAT, _LONGEST_SILENCE = 10.0, 60.0
 _writing = threading.RLock()
+_output_errors: list[OSError] = []
 
 
 def plain(text: str, secrets: Sequence[str] = ()) -> str:
@@ -32,10 +35,10 @@ def on_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def _write(stream: TextIO | None, text: str) -> None:
-    """A reader that went away, like `head` or a dropped SSH session, must not end hours of work."""
+def _write(stream: TextIO | None, text: str) -> OSError | None:
+    """Return the error instead of raising it: a stream that fails must not end hours of work."""
     if stream is None:
-        return
+        return OSError(errno.EBADF, "it is closed")
     with _writing:
         try:
             if "tqdm" in sys.modules and on_terminal():
@@ -43,8 +46,14 @@ def _write(stream: TextIO | None, text: str) -> None:
             else:
                 stream.write(text + "\n")
             stream.flush()
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        except OSError as error:
+            _discard(stream)
+            return error
+    return None
+
+
+def _discard(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def say(message: str = "") -> None:
@@ -56,8 +65,26 @@ def warn(message: str) -> None:
 
 
 def emit(data: str) -> None:
-    """Print data, on stdout."""
-    _write(sys.stdout, data)
+    """Print data, on stdout. If that fails, `check_output` says so when the command ends."""
+    if (error := _write(sys.stdout, data)) and not _output_errors:
+        _output_errors.append(error)
+
+
+def check_output() -> None:
+    """Fail if data was lost on stdout. A reader that went away, like `head`, wanted no more."""
+    if sys.stdout is not None:
+        try:
+            sys.stdout.flush()
+            # NFS reports a full disk or quota only when a descriptor is closed.
+            os.close(os.dup(sys.stdout.fileno()))
+        except OSError as error:
+            _discard(sys.stdout)
+            _output_errors.append(error)
+    if _output_errors and not isinstance(_output_errors[0], ConnectionError):
+        raise Failure(
+            f"Cannot write to standard output: {_output_errors[0].strerror}",
+            hint="What arrived there is incomplete. Send it somewhere else, or free some space.",
+        )
 
 
 def emit_json(data: object) -> None:

@@ -1,43 +1,33 @@
 """Reads a CVS `jaxmaxtext` config, in either layout, into a suite."""
 
-import getpass
-import re
-from collections.abc import Iterator
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
-
-from pydantic import PositiveInt
+from typing import Any
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput
-from rocm_jax_install.base.json_files import Block, read_object, validate
+from rocm_jax_install.base.json_files import read_object
 from rocm_jax_install.bench import sweeps
+from rocm_jax_install.bench.cvs_schema import (
+    CONTAINER_ONLY,
+    DEFAULT_STEPS,
+    JAX_VARIABLES,
+    NCCL_VARIABLES,
+    UNSET,
+    Newer,
+    Older,
+    Options,
+    Root,
+    XlaFlags,
+    refuse_unset,
+    resolve_placeholders,
+    validated,
+)
 from rocm_jax_install.bench.rules import Rules
 
-DEFAULT_STEPS = 30
-_UNSET = re.compile("<changeme>", re.IGNORECASE)
-_CONTAINER_ONLY = (
-    *("train_script", "train_script_paths", "rdma_lib", "nic_type"),
-    *("maxtext_branch", "maxtext_root", "maxtext_install_cmd"),
-)
 # The launcher works these out for each node. CVS overrides them as well.
 _LAUNCHER_VARIABLES = ("NNODES", "NODE_RANK", "JAX_COORDINATOR_IP", "JAX_PROCESS_INDEX")
-_NCCL_VARIABLES = {
-    "ib_hca": "NCCL_IB_HCA",
-    "ib_hca_list": "NCCL_IB_HCA_LIST",
-    "socket_ifname": "NCCL_SOCKET_IFNAME",
-    "gloo_socket_ifname": "GLOO_SOCKET_IFNAME",
-    "ib_gid_index": "NCCL_IB_GID_INDEX",
-}
-_JAX_VARIABLES = {
-    "coordinator_port": "JAX_COORDINATOR_PORT",
-    "initialization_timeout_seconds": "JAX_DISTRIBUTED_INITIALIZATION_TIMEOUT_SECONDS",
-    "heartbeat_timeout_seconds": "JAX_DISTRIBUTED_HEARTBEAT_TIMEOUT_SECONDS",
-}
-
-Options = dict[str, Any]
-_Texts = dict[str, str | bool]
 
 
 @dataclass(frozen=True)
@@ -69,70 +59,16 @@ class Suite:
     ignored: list[str] = field(default_factory=list)
 
 
-class _Container(Block):
-    env: _Texts = {}
-
-
-class _Root(Rules):
-    enforce_thresholds: bool = True
-    threshold_json: str = ""
-    paths: dict[str, str] = {}
-    container: _Container = _Container()
-
-
-class _TrainParams(Block):
-    maxtext_config: Options
-    xla_flags: _Texts = {}
-    hf_model_id: str = ""
-    model_id: str = ""
-
-
-class _Newer(_Root):
-    gpu_name: str = ""
-    gpus_per_node: PositiveInt = 8
-    train_params: _TrainParams
-    sweeps: dict[str, Options | None] = {}
-    runs: list[str] = []
-
-
-class _OlderSweep(Block):
-    name: str
-    maxtext_overrides: Options = {}
-
-
-class _Training(Rules):
-    distributed: bool = False
-    gpus_per_node: PositiveInt = 8
-    steps: PositiveInt = DEFAULT_STEPS
-    enable_checkpointing: bool = False
-    maxtext_config: Options
-    tokenizer: dict[str, str] = {}
-    env_vars: _Texts = {}
-    xla_flags: _Texts = {}
-    nccl: dict[str, str] = {}
-    jax_distributed: dict[str, str] = {}
-    sweeps: list[_OlderSweep] = []
-    enabled_sweep_list: list[str] = []
-
-
-class _Older(_Root):
-    schema_version: Literal[1, "1"] = 1
-    framework: Literal["jaxmaxtext"] = "jaxmaxtext"
-    gpu_arch: str = ""
-    model: dict[str, Any] = {}
-    training: _Training
-
-
 def load(path: Path, *, to_run: bool = True) -> Suite:
     """The suite of a config. Only one that is `to_run` needs its cluster's details filled in."""
-    data = _resolve_placeholders(read_object(path))
+    data = resolve_placeholders(read_object(path))
     if "train_params" not in data and "training" not in data:
         raise BadInput(
             f"{path} is not a CVS jaxmaxtext config: it has neither `train_params` nor `training`",
             hint="A thresholds file goes after --thresholds, and a cluster file after --hosts.",
         )
     if to_run:
-        _refuse_unset(path, data)
+        refuse_unset(path, data)
     return _newer(path, data) if "train_params" in data else _older(path, data)
 
 
@@ -140,7 +76,7 @@ def thresholds_path(suite: Suite) -> Path:
     """The file that the config names, or else its one neighbour that is called *threshold.json."""
     assert suite.config
     hint = "Set threshold_json, or pass --thresholds FILE. --record FILE makes one from a good run."
-    if _UNSET.search(suite.threshold_json):
+    if UNSET.search(suite.threshold_json):
         raise BadInput(f"{suite.config}: threshold_json still holds <changeme>", hint=hint)
     if suite.threshold_json.strip():
         path = suite.config.parent / Path(suite.threshold_json.strip()).expanduser()
@@ -173,7 +109,7 @@ def sweep_of(name: str, shape: sweeps.Shape, overrides: Options) -> Sweep:
 
 
 def _newer(path: Path, data: dict[str, Any]) -> Suite:
-    config = validate(_Newer, data, path)
+    config = validated(Newer, data, path)
     params = config.train_params
     declared = []
     for name, overrides in config.sweeps.items():
@@ -184,14 +120,15 @@ def _newer(path: Path, data: dict[str, Any]) -> Suite:
         quantization = (
             {"quantization": eight_bits if shape.precision == "fp8" else ""} if shape.precision else {}
         )
-        declared.append(sweep_of(name, shape, quantization | (overrides or {})))
+        declared.append(sweep_of(name, shape, quantization | _with_base_found(path, overrides or {})))
     declared = _checked(path, declared, config)
     variables = _variables(config.container.env, params.xla_flags)
     return Suite(
         model=params.model_id or str(params.maxtext_config.get("model_name", sweeps.DEFAULT)),
         sweeps=declared,
         selected=select(declared, config.runs, f"{path}: runs"),
-        options={"steps": DEFAULT_STEPS, "enable_checkpointing": False, **params.maxtext_config},
+        options={"steps": DEFAULT_STEPS, "enable_checkpointing": False}
+        | _with_base_found(path, params.maxtext_config),
         rules=config,
         variables=variables,
         gpu=config.gpu_name or None,
@@ -204,19 +141,23 @@ def _newer(path: Path, data: dict[str, Any]) -> Suite:
 
 
 def _older(path: Path, data: dict[str, Any]) -> Suite:
-    config = validate(_Older, data, path)
+    config = validated(Older, data, path)
     training = config.training
     declared = _checked(
-        path, [Sweep(each.name, each.maxtext_overrides) for each in training.sweeps], training
+        path,
+        [Sweep(each.name, _with_base_found(path, each.maxtext_overrides)) for each in training.sweeps],
+        training,
     )
-    variables: _Texts = {**config.container.env, **training.env_vars}
+    variables = {**config.container.env, **training.env_vars}
     if training.distributed:
-        for block, names in ((training.nccl, _NCCL_VARIABLES), (training.jax_distributed, _JAX_VARIABLES)):
+        for block, names in ((training.nccl, NCCL_VARIABLES), (training.jax_distributed, JAX_VARIABLES)):
             variables |= {variable: block[key] for key, variable in names.items() if block.get(key)}
     else:
         variables["NCCL_IB_DISABLE"] = "1"
-    options = {**training.maxtext_config, "steps": training.steps}
-    options["enable_checkpointing"] = training.enable_checkpointing
+    # CVS keeps these two beside `maxtext_config`. Where it has only the defaults, the user's value counts.
+    own = {"steps": training.steps, "enable_checkpointing": training.enable_checkpointing}
+    stated = {key: value for key, value in own.items() if key in training.model_fields_set}
+    options: Options = own | _with_base_found(path, training.maxtext_config) | stated
     if training.tokenizer.get("tokenizer_path"):
         options["tokenizer_path"] = training.tokenizer["tokenizer_path"]
     return Suite(
@@ -234,9 +175,15 @@ def _older(path: Path, data: dict[str, Any]) -> Suite:
     )
 
 
-def _shared(path: Path, config: _Root, data: dict[str, Any], section: str) -> dict[str, Any]:
+def _with_base_found(path: Path, options: Options) -> Options:
+    """A `base_config` beside the CVS config comes before MaxText's own of that name."""
+    beside = path.absolute().parent / os.path.expanduser(str(options.get("base_config", "")))
+    return options | {"base_config": str(beside)} if os.path.isfile(beside) else options
+
+
+def _shared(path: Path, config: Root, data: dict[str, Any], section: str) -> dict[str, Any]:
     ignored = [f"container.{key}" for key in data.get("container", {}) if key != "env"]
-    ignored += [f"{section}.{key}" for key in _CONTAINER_ONLY if key in data[section]]
+    ignored += [f"{section}.{key}" for key in CONTAINER_ONLY if key in data[section]]
     ignored += ["paths.temp_dir"] * ("temp_dir" in config.paths)
     return {
         "config": path,
@@ -259,57 +206,11 @@ def _checked(path: Path, declared: list[Sweep], rules: Rules) -> list[Sweep]:
     return declared
 
 
-def _variables(given: _Texts, xla_flags: _Texts) -> dict[str, str]:
-    variables = {name: str(value) for name, value in given.items() if name not in _LAUNCHER_VARIABLES}
+def _variables(given: dict[str, str], xla_flags: XlaFlags) -> dict[str, str]:
+    variables = {name: value for name, value in given.items() if name not in _LAUNCHER_VARIABLES}
     if xla_flags:
-        variables["XLA_FLAGS"] = " ".join(
-            f"--{name.lstrip('-')}={value}" for name, value in xla_flags.items()
-        )
+        flags = {f"--{name.lstrip('-')}": value for name, value in xla_flags.items()}
+        others = [flag for flag in given.get("XLA_FLAGS", "").split() if flag.partition("=")[0] not in flags]
+        variables["XLA_FLAGS"] = " ".join([*others, *(f"{name}={value}" for name, value in flags.items())])
     # Left empty, a device name is detected on each node.
-    return {name: value for name, value in variables.items() if value or name not in _NCCL_VARIABLES.values()}
-
-
-def _resolve_placeholders(data: dict[str, Any]) -> dict[str, Any]:
-    """{user-id} first, then the names within `paths`, then {paths.NAME}. Unknown ones stay."""
-
-    def fill(value: Any, known: dict[str, Any]) -> Any:
-        if isinstance(value, dict):
-            return {key: fill(item, known) for key, item in value.items()}
-        if isinstance(value, list):
-            return [fill(item, known) for item in value]
-        if isinstance(value, str):
-            return re.sub(r"\{([\w.-]+)\}", lambda found: str(known.get(found[1], found[0])), value)
-        return value
-
-    filled: dict[str, Any] = fill(data, {"user-id": getpass.getuser()})
-    paths = filled.get("paths")
-    if isinstance(paths, dict):
-        for _ in range(3):
-            paths = fill(paths, paths)
-        filled = fill({**filled, "paths": paths}, {f"paths.{name}": value for name, value in paths.items()})
-    return filled
-
-
-def _texts(value: Any, place: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _texts(item, f"{place}.{key}" if place else str(key))
-    elif isinstance(value, str):
-        yield place, value
-
-
-def _refuse_unset(path: Path, data: dict[str, Any]) -> None:
-    unused = [r"container\.(?!env\.)", r"paths\.(temp_dir|shared_fs)", "threshold_json"]
-    unused += [rf"\w+\.{key}\b" for key in _CONTAINER_ONLY]
-    if isinstance(data.get("training"), dict) and not data["training"].get("distributed"):
-        unused.append(r"training\.nccl\.")
-    unset = [
-        place for place, text in _texts(data) if _UNSET.search(text) and not re.match("|".join(unused), place)
-    ]
-    if unset:
-        devices = any("nccl" in place.lower() or "ifname" in place.lower() for place in unset)
-        raise BadInput(
-            f"{path} still holds <changeme> in {', '.join(unset)}",
-            hint="Fill in your site's values."
-            + ' A network device left as "" is detected on each node.' * devices,
-        )
+    return {name: value for name, value in variables.items() if value or name not in NCCL_VARIABLES.values()}

@@ -1,6 +1,5 @@
 """MAD's perf.csv. An existing file keeps its columns, separator, encoding and line ends."""
 
-import codecs
 import csv
 import fcntl
 import io
@@ -45,7 +44,7 @@ def check(path: Path) -> None:
 
 def append(path: Path, result: Result, runs: Sequence[Run]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
+    with path.open("a+b", buffering=0) as file:
         fcntl.lockf(file, fcntl.LOCK_EX)
         file.seek(0)
         layout = _layout(path, file.read(_SNIFFED_BYTES))
@@ -61,7 +60,15 @@ def append(path: Path, result: Result, runs: Sequence[Run]) -> None:
         writer = csv.writer(text, delimiter=layout.separator, lineterminator=layout.line_end)
         for row in (row for run in runs for row in _rows(result, run)):
             writer.writerow(_cell(row.get(column)) for column in layout.columns)
-        file.write(text.getvalue().encode(layout.encoding, "replace"))
+        size, data = file.seek(0, os.SEEK_END), text.getvalue().encode(layout.encoding, "replace")
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except OSError as error:
+            # Half a row would spoil the file for its other readers.
+            file.truncate(size)
+            error.filename = str(path)
+            raise
 
 
 def _layout(path: Path, start: bytes) -> _Layout | None:
@@ -70,9 +77,8 @@ def _layout(path: Path, start: bytes) -> _Layout | None:
     text = start.decode(encoding, "replace")
     if not text.strip():
         return None
-    # The codecs that drop a BOM would write another.
-    if encoding in ("utf-16", "utf-32"):
-        encoding += "-le" if start.startswith(codecs.BOM_LE) else "-be"
+    # A codec that reads a byte order mark would write another, so ours is that of the bytes after it.
+    encoding = detect_encoding(start[len("".encode(encoding)) :][:4])
     line_end = re.search(r"\r\n|\n|\r|$", text)
     for line in text.splitlines()[:10]:
         for separator in ",;\t":

@@ -9,7 +9,8 @@ from pathlib import Path
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.text import read_text
 from rocm_jax_install.bench import cvs_config, sweeps
-from rocm_jax_install.bench.cvs_config import Options, Suite, Sweep
+from rocm_jax_install.bench.cvs_config import Suite, Sweep
+from rocm_jax_install.bench.cvs_schema import DEFAULT_STEPS, Options
 from rocm_jax_install.bench.rules import CheckpointResume, Rules
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.state.prefix import Generation
@@ -163,7 +164,7 @@ def _from_model(request: Request, generation: Generation) -> Suite:
         model=model.name if model else config.stem,
         sweeps=list(chosen.values()),
         selected=list(chosen.values()),
-        options={"steps": cvs_config.DEFAULT_STEPS},
+        options={"steps": DEFAULT_STEPS},
         rules=Rules(checkpoint_resume=_OVERLAPPING) if request.checkpoint else Rules(),
     )
 

@@ -11,7 +11,7 @@ from pydantic import NonNegativeFloat, field_validator, model_validator
 
 from rocm_jax_install.base import console, files
 from rocm_jax_install.base.errors import BadInput, did_you_mean
-from rocm_jax_install.base.json_files import Block, read_object, validate
+from rocm_jax_install.base.json_files import Block, read_object, validate, warn_of_unknown_keys
 from rocm_jax_install.bench import metrics as names
 from rocm_jax_install.bench.cvs_config import Suite, thresholds_path
 from rocm_jax_install.bench.metrics import UNITS, Metrics, format_number
@@ -139,6 +139,10 @@ def load(path: Path, *, enforce: bool = True) -> Thresholds:
         if twin := next((name for name in cells if canonical(name) == canonical(sweep)), None):
             raise BadInput(f"{path} has the same sweep twice: `{twin}` and `{sweep}`")
         cells[sweep] = {_metric_name(name): spec for name, spec in specs.items()}
+        if len(cells[sweep]) < len(specs):
+            raise BadInput(f"{path} has a metric twice in `{sweep}`, spelt in two ways")
+        for name, given in data[sweep].items():
+            warn_of_unknown_keys(given, Spec.model_fields, path, f"{sweep}.{name}")
         for name, spec in cells[sweep].items():
             if name not in UNITS:
                 console.warn(

@@ -2,13 +2,13 @@
 
 import getpass
 import itertools
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.text import read_text
 
@@ -17,6 +17,11 @@ _LONGEST_LIST = 100
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _HOST = re.compile(r"(\w[\w.@-]*@)?[\w:][\w.:%-]*", re.ASCII)
 _FORMS = "Give names (node1,node2), ranges (node[01-16,20]), a hostfile or a CVS cluster file."
+_CLUSTER_KEYS = (
+    *("username", "priv_key_file", "env_vars", "node_dict"),
+    *("head_node_dict", "orchestrator", "container", "racks"),
+)
+_IP_ADDRESS = re.compile(r"\d+(\.\d+){3}")
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Host:
 
 @dataclass(frozen=True)
 class Nodes:
-    """The default is this machine alone."""
+    """The nodes to run on, and how to reach them. The default is this machine alone."""
 
     # A key of `launchers.LAUNCHERS`.
     engine: str = "local"
@@ -84,39 +89,62 @@ def _named(text: str) -> Nodes:
         return _cluster_file(path, content) if content.lstrip().startswith("{") else _hostfile(path, content)
     if "/" in text or text.endswith((".json", ".txt")):
         raise BadInput(f"--hosts: there is no file {path}", hint=_FORMS)
-    names = expand(text, "--hosts")
-    seen: set[str] = set()
-    for name in names:
-        if name.lower() in seen:
-            raise BadInput(f"--hosts names {name} twice")
-        seen.add(name.lower())
-    return _over_ssh(map(Host, names), "--hosts")
+    return _over_ssh(list(map(Host, expand(text, "--hosts"))), "--hosts")
 
 
-def _over_ssh(hosts: Iterable[Host], source: object) -> Nodes:
-    # A scheduler's node file repeats each name once for every slot.
-    distinct = list({host.name.lower(): host for host in hosts}.values())
-    if not distinct:
+def _over_ssh(hosts: Sequence[Host], source: object) -> Nodes:
+    if not hosts:
         raise BadInput(f"{source} names no host", hint=_FORMS)
-    return Nodes("ssh", len(distinct), distinct)
+    _check_limit(len(hosts), source)
+    seen: set[str] = set()
+    for host in hosts:
+        if host.name.lower() in seen:
+            raise BadInput(f"{source} names {host.name} twice")
+        seen.add(host.name.lower())
+    return Nodes("ssh", len(hosts), hosts)
+
+
+def _check_limit(count: int, source: object) -> None:
+    if count > MOST_NODES:
+        raise BadInput(f"{source} names more than {MOST_NODES} hosts")
 
 
 def _hostfile(path: Path, content: str) -> Nodes:
-    """One name or range a line. Comments, and MPI's `slots=8` and `:8`, are dropped."""
-    names = []
+    """Names or ranges. A scheduler's node file may repeat a name once for every slot."""
+    entries: set[str] = set()
+    names: list[str] = []
     for number, line in enumerate(content.split("\n"), 1):
-        entry = re.sub(r"\s[\w-]+\s*=\s*\S+", "", line.partition("#")[0]).strip()
-        names += expand(re.sub(r"^([^:]+):\d+$", r"\1", entry), f"{path}, line {number}")
-    return _over_ssh(map(Host, names), path)
+        entry = _without_slots(line.partition("#")[0])
+        if entry.lower() not in entries:
+            entries.add(entry.lower())
+            on_line = expand(entry, f"{path}, line {number}")
+            if len({bool(_IP_ADDRESS.fullmatch(name)) for name in on_line}) > 1 and "," not in entry:
+                raise BadInput(
+                    f"{path}, line {number}: an address beside a name may be one node or two",
+                    hint="Give each node once, on a line of its own.",
+                )
+            names += on_line
+            _check_limit(len(names), path)
+    return _over_ssh(list({name.lower(): Host(name) for name in names}.values()), path)
+
+
+def _without_slots(line: str) -> str:
+    """Drops `slots=8` and `:8` (MPI), a count after the name (LSF), and Grid Engine's queue after that."""
+    line = re.sub(r"\s[\w-]+\s*=\s*\S+", "", " ".join(line.split()))
+    line = re.sub(r"^(\S+) \d+ \S+@\S+ \S+$", r"\1", line)
+    line = re.sub(r"(?<=[^\s,]) [1-9]\d*(?= |$)", "", line)
+    return re.sub(r"^([^:]+):\d+$", r"\1", line)
 
 
 def _cluster_file(path: Path, content: str) -> Nodes:
-    try:
-        data = json.loads(content.replace("{user-id}", json.dumps(getpass.getuser())[1:-1]))
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"{path} is not valid JSON: {error}") from None
-    listed, variables = data.get("node_dict"), data.get("env_vars") or {}
-    if not isinstance(listed, dict) or not isinstance(variables, dict):
+    # It loads pydantic, which the other ways to name nodes do without.
+    from rocm_jax_install.base import json_files
+
+    repeated: list[str] = []
+    data = json_files.parse_object(content, path, on_repeat=repeated.append)
+    json_files.warn_of_unknown_keys(data, _CLUSTER_KEYS, path)
+    listed, given = data.get("node_dict"), data.get("env_vars") or {}
+    if not isinstance(listed, dict) or not isinstance(given, dict):
         raise BadInput(f"{path} is not a CVS cluster file: `node_dict` and `env_vars` must be objects")
 
     def filled(key: str, value: object) -> str:
@@ -124,29 +152,44 @@ def _cluster_file(path: Path, content: str) -> Nodes:
             raise BadInput(f"{path}: `{key}` must be text, without control codes")
         if re.search(r"<changeme>|\{xx\.|<priv_key_file>", value or "", re.IGNORECASE):
             raise BadInput(f"{path}: `{key}` still holds {value}", hint="Fill in your site's values.")
-        return (value or "").strip()
+        return (value or "").strip().replace("{user-id}", getpass.getuser())
 
     hosts = []
-    for name, entry in listed.items():
-        if not name.startswith("_"):
-            name = _checked(filled("node_dict", name), path)
-            address = filled("vpc_ip", entry.get("vpc_ip") if isinstance(entry, dict) else None)
-            hosts.append(Host(name, None if address.upper() in ("", "NA") else _checked(address, path)))
+    for key, entry in listed.items():
+        name = _checked(filled("node_dict", key), path)
+        if not isinstance(entry, dict | None):
+            raise BadInput(f'{path}: `node_dict.{name}` must be an object, such as {{"vpc_ip": "NA"}}')
+        json_files.warn_of_unknown_keys(
+            entry or {}, ("vpc_ip", "bmc_ip", "rack_id"), path, f"node_dict.{name}"
+        )
+        address = filled("vpc_ip", (entry or {}).get("vpc_ip"))
+        hosts.append(Host(name, None if address.upper() in ("", "NA") else _checked(address, path)))
+    for key in repeated:
+        if key in listed or key == "node_dict":
+            raise BadInput(f"{path} names {key} twice", hint="Correct or remove one of the two entries.")
+        console.warn(f"{path} gives `{key}` twice; the last one counts")
     options = []
     if user := filled("username", data.get("username")):
         options += ["-l", user]
     if key := filled("priv_key_file", data.get("priv_key_file")):
         options += ["-i", str(path.absolute().parent / os.path.expanduser(key))]
-    variables = {name: filled(name, str(value)) for name, value in variables.items() if name[:1] != "_"}
-    for name in variables:
+    variables = {}
+    for name, value in given.items():
         if not VARIABLE_NAME.fullmatch(name):
             raise BadInput(f"{path}: `{name}` in env_vars cannot be a variable")
+        try:
+            variables[name] = filled(name, json_files.variable_value(value))
+        except ValueError as error:
+            raise BadInput(f"{path}: env_vars.{name}: {error}") from None
     return replace(_over_ssh(hosts, path), options=options, file_variables=variables)
 
 
 def _checked(name: str, source: object) -> str:
     if not _HOST.fullmatch(name):
         raise BadInput(f"{source}: {name[:80]!r} is not a host name", hint=_FORMS)
+    if name.isdecimal():
+        hint = "For a number of nodes, use --nodes N. A range looks like node[01-16,20]."
+        raise BadInput(f"{source}: {name} is a number, not a host name", hint=hint)
     if re.fullmatch(r"[^:]+:\d+", name):
         raise BadInput(f"{source}: {name} has a port", hint="Set `Port` for it in ~/.ssh/config.")
     return name
@@ -160,8 +203,7 @@ def expand(text: str, source: object) -> list[str]:
         choices = [_numbers(part, source) if index % 2 else [part] for index, part in enumerate(parts)]
         for pieces in itertools.product(*choices):
             names.append(_checked("".join(pieces), source))
-            if len(names) > MOST_NODES:
-                raise BadInput(f"{source} names more than {MOST_NODES} hosts")
+            _check_limit(len(names), source)
     return names
 
 

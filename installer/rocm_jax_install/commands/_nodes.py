@@ -1,5 +1,7 @@
 """The options that choose nodes, which several commands share."""
 
+import itertools
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,6 +11,7 @@ import click
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.redact import MASK, redact
 from rocm_jax_install.commands._options import Command, absolute
 from rocm_jax_install.env.child_env import user_variables
 from rocm_jax_install.state.prefix import Generation
@@ -79,7 +82,7 @@ def _variables(given: tuple[str, ...]) -> dict[str, str]:
 
 
 def chosen_nodes(options: Mapping[str, Any]) -> "Nodes":
-    """It is this machine when neither --nodes nor --hosts was given."""
+    """The nodes that the options name: this machine, without --nodes and --hosts."""
     from rocm_jax_install.cluster import hosts
 
     try:
@@ -97,7 +100,7 @@ def chosen_nodes(options: Mapping[str, Any]) -> "Nodes":
 
 
 def for_generation(nodes: "Nodes", generation: Generation) -> "Nodes":
-    """The cpu release does not wait for GPUs."""
+    """The same nodes, without asking Slurm for GPUs if the generation is of the cpu release."""
     return replace(nodes, needs_gpus=generation.record().platform != "cpu")
 
 
@@ -141,16 +144,22 @@ def compare(nodes: "Nodes", arguments: list[str], as_json: bool) -> int:
 
 
 def batch_script(nodes: "Nodes", prefix: object, options: Mapping[str, Any], rest: list[str]) -> str:
-    from rocm_jax_install.base.redact import is_secret_name
+    """A script that repeats the current command under sbatch. One that would hold a secret is refused."""
     from rocm_jax_install.cluster.preview import batch_script
 
-    for word in (*options["env"], *rest):
-        name, _, value = word.partition("=")
-        if value and name.isidentifier() and is_secret_name(name):
-            raise BadInput(
-                f"The batch script would hold the value of {name}",
-                hint="Export it, as HF_TOKEN for Hugging Face: sbatch passes your variables on.",
-            )
     own = repeated(options, ("prefix", "sbatch", "slurm"))
+    _refuse_secrets([*nodes.options, *options["env"], *own, *rest])
     name = click.get_current_context().info_name or ""
     return batch_script(nodes, [name, f"--prefix={prefix}", *own, "--", *rest])
+
+
+def _refuse_secrets(words: list[str]) -> None:
+    hint = "Export it, as HF_TOKEN for Hugging Face: sbatch passes your variables on."
+    # The user of ssh://git@host is no secret.
+    words = [re.sub(r"ssh://[\w.-]+@", "ssh://", word) for word in words]
+    # An option and its value may be two words.
+    for text in (*words, *map(" ".join, itertools.pairwise(words))):
+        if (masked := redact(text)) != text:
+            named = re.search(rf"([\w-]+)[= ]['\"]?{re.escape(MASK)}", masked)
+            what = f"the value of {named[1]}" if named else f"the secret in `{masked[:200]}`"
+            raise BadInput(f"The batch script would hold {what}", hint=hint)
