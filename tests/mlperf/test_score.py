@@ -1,6 +1,7 @@
 """`score`, on AMD's MLPerf Training 5.0 submission and on altered copies of it."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -62,7 +63,22 @@ def test_one_run_that_did_not_converge_is_the_slowest_and_two_leave_no_score(log
     killed.write_text(killed.read_text()[:9000])
     result = run("score", logs, "--json", expect=1)
     assert result.json["minutes"] is None
-    assert "2 runs did not converge (result_2.txt, result_8.txt)" in result.stderr
+    assert "2 runs did not converge or are not valid (result_2.txt, result_8.txt)" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "note"),
+    [
+        ('"key": "seed", ', '"key": "seed" ', "not valid: the event on line"),
+        (r'"time_ms": \d+(?=.*"init_start")', '"time_ms": 0', "not valid: initialised for"),
+    ],
+)
+def test_a_log_that_the_checker_rejects_counts_as_the_slowest(logs, old, new, note):
+    fastest = logs / "result_8.txt"
+    fastest.write_text(re.sub(old, new, fastest.read_text()))
+    runs = run("score", logs, "--json").json["runs"]
+    assert note in runs[8]["note"]
+    assert [each["file"] for each in runs if not each["counted"]] == ["result_7.txt", "result_8.txt"]
 
 
 def test_success_above_the_target_loss_is_not_convergence(logs):

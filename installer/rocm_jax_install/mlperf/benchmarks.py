@@ -1,7 +1,7 @@
 """The rules of each MLPerf Training benchmark.
 
 The figures are those of mlcommons/logging at 7bbf7926: benchmark_meta.py, rcp_checker/rcp_checker.py and
-compliance_checker/training_*/closed_*.yaml.
+compliance_checker/training_*/*.yaml.
 """
 
 import math
@@ -64,3 +64,5 @@ BENCHMARKS = {
 }
 # The fewest runs that leave one when both ends are dropped.
 UNKNOWN = Benchmark(3)
+# By division: the time that may pass untimed, from init_start to init_stop.
+MOST_INIT_MINUTES = {"closed": 30, "open": 240}

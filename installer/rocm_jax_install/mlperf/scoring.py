@@ -3,45 +3,23 @@
 import math
 import re
 import statistics
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveFloat, ValidationError
+from pydantic import PositiveFloat
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.json_files import Block, read_object, validate
-from rocm_jax_install.logs.reading import read_blocks, strip_colours
+from rocm_jax_install.logs.reading import read_blocks
 from rocm_jax_install.mlperf import rcps
-from rocm_jax_install.mlperf.benchmarks import BENCHMARKS, UNKNOWN, Benchmark
-
-_MARK = ":::MLLOG"
-
-
-class _Event(Block):
-    time_ms: float
-    key: str
-    value: Any = None
-    metadata: dict[str, Any] | None = None
+from rocm_jax_install.mlperf.benchmarks import BENCHMARKS, UNKNOWN
+from rocm_jax_install.mlperf.result_log import MARK, Run, read_run
 
 
 class _Scaling(Block):
     scaling_factor: PositiveFloat
-
-
-@dataclass
-class Run:
-    file: str
-    benchmark: str | None = None
-    batch_size: int | None = None
-    started_ms: float | None = None
-    minutes: float | None = None
-    samples: float | None = None
-    converged: bool = False
-    note: str = "did not converge: the log has no run_stop"
-    counted: bool = False
 
 
 @dataclass
@@ -58,7 +36,7 @@ class Score:
 
 def score(folder: Path, rcp_file: Path | None) -> Score:
     """The score, or the `problem` that leaves these runs without one."""
-    runs = [_read_run(path) for path in _result_files(folder)]
+    runs = [read_run(path) for path in _result_files(folder)]
     benchmark = _agreed(folder, "benchmark", {run.file: run.benchmark for run in runs})
     if benchmark is None:
         raise BadInput(f"No log in {folder} has a submission_benchmark event")
@@ -70,7 +48,8 @@ def score(folder: Path, rcp_file: Path | None) -> Score:
 
     lost = [run.file for run in runs if not run.converged]
     if len(lost) > dropped:
-        result.problem = f"{len(lost)} runs did not converge ({', '.join(lost)}); the rules allow {dropped}"
+        which = f"{len(lost)} runs did not converge or are not valid ({', '.join(lost)})"
+        result.problem = f"{which}; the rules allow {dropped}"
         return result
     by_time = sorted(runs, key=lambda run: run.minutes or 0.0 if run.converged else math.inf)
     for place, run in enumerate(by_time):
@@ -109,7 +88,7 @@ def _result_files(folder: Path) -> list[Path]:
     found = found or [
         path
         for path in files
-        if path.name.endswith((".log", ".log.gz")) and any(_MARK in block for block in read_blocks(path))
+        if path.name.endswith((".log", ".log.gz")) and any(MARK in block for block in read_blocks(path))
     ]
     if not found:
         deeper = sorted({str(path.parent) for path in folder.glob("*/result_*.txt")})
@@ -118,104 +97,6 @@ def _result_files(folder: Path) -> list[Path]:
             hint=f"There are some in {', '.join(deeper)}." if deeper else None,
         )
     return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
-
-
-def _events(path: Path) -> Iterator[_Event]:
-    lines_before = 0
-    for block in read_blocks(path):
-        if _MARK in block:
-            for number, line in enumerate(strip_colours(block).split("\n"), lines_before + 1):
-                if _MARK not in line:
-                    continue
-                text = line.rpartition(_MARK)[2]
-                try:
-                    yield _Event.model_validate_json(text[: text.rfind("}") + 1])
-                except ValidationError:
-                    console.warn(f"{path}, line {number}: skipped an event that is cut off or damaged")
-        lines_before += block.count("\n")
-
-
-def _read_run(path: Path) -> Run:
-    run, empty, closed = Run(path.name), True, True
-    evaluations: list[_Event] = []
-    for event in _events(path):
-        empty = False
-        if event.key == "submission_benchmark":
-            run.benchmark = str(event.value)
-        elif event.key == "submission_division":
-            closed = event.value != "open"
-        elif event.key == "global_batch_size" and re.fullmatch(r"[0-9]{1,18}(\.0)?", str(event.value)):
-            run.batch_size = int(float(event.value))
-        elif event.key == "run_start":
-            if run.minutes is not None:
-                raise BadInput(f"{path} holds more than one run", hint="Keep each run in a file of its own.")
-            run.started_ms = event.time_ms if run.started_ms is None else run.started_ms
-        elif event.key in ("eval_accuracy", "eval_error"):
-            evaluations.append(event)
-        elif event.key == "run_stop" and run.minutes is None:
-            if run.started_ms is None or event.time_ms <= run.started_ms:
-                raise BadInput(f"{path} has a run_stop with no run_start before it")
-            run.minutes = (event.time_ms - run.started_ms) / 60_000
-            status, before_stop = (event.metadata or {}).get("status"), len(evaluations)
-            run.converged = status == "success"
-            run.note = "" if run.converged else f"did not converge: status {status}"
-    if empty:
-        raise BadInput(f"{path} has no {_MARK} lines, so it is not an MLPerf result log")
-    rules = BENCHMARKS.get(run.benchmark or "", UNKNOWN)
-    run.samples = _samples_to_converge(evaluations[:before_stop] if run.minutes else evaluations, rules)
-    if run.converged and closed and (missed := _missed_target(evaluations, rules)):
-        run.converged, run.note = False, f"did not converge: {missed}"
-    return run
-
-
-def _progress(evaluation: _Event, rules: Benchmark) -> float | None:
-    metadata = evaluation.metadata or {}
-    # Stable Diffusion counted steps in Training 3.1.
-    counts = (metadata.get(name) for name in (rules.progress, "samples_count", "step_num", "epoch_num"))
-    # The checker rounds too, which moves the factor of benchmarks that need under one epoch.
-    return next((round(count, 3) for count in counts if isinstance(count, int | float)), None)
-
-
-def _qualities(evaluations: list[_Event], rules: Benchmark) -> list[tuple[float | None, dict[str, float]]]:
-    """How far training had come at each evaluation, and its metrics. Some log each metric on its own."""
-    found: dict[object, tuple[float | None, dict[str, float]]] = {}
-    for index, event in enumerate(evaluations):
-        progress, name = _progress(event, rules), str((event.metadata or {}).get("metric"))
-        if len(rules.targets) == 1:
-            key, values = float(index), dict.fromkeys(rules.targets, event.value)
-        else:
-            key, values = (
-                progress or 0.0,
-                event.value if isinstance(event.value, dict) else {name: event.value},
-            )
-        numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
-        found.setdefault(key, (progress, {}))[1].update(numbers)
-    return list(found.values())
-
-
-def _on_target(metrics: dict[str, float], rules: Benchmark) -> bool:
-    return all(target.met_by(metrics.get(name, math.nan)) for name, target in rules.targets.items())
-
-
-def _samples_to_converge(evaluations: list[_Event], rules: Benchmark) -> float | None:
-    """At the last evaluation; but where checkpoints are evaluated after training, at the first on target."""
-    if any("metric" in (event.metadata or {}) for event in evaluations) and len(rules.targets) > 1:
-        qualities = _qualities(evaluations, rules)
-        return min((at for at, metrics in qualities if at and _on_target(metrics, rules)), default=None)
-    return _progress(evaluations[-1], rules) if evaluations else None
-
-
-def _missed_target(evaluations: list[_Event], rules: Benchmark) -> str | None:
-    """A log may say `success` without reaching the benchmark's quality."""
-    qualities = [metrics for _, metrics in _qualities(evaluations, rules)]
-    if not rules.targets or any(_on_target(metrics, rules) for metrics in qualities):
-        return None
-    if not qualities:
-        return "the log has no eval_accuracy"
-    last = qualities[-1]
-    return "; ".join(
-        f"{name} {last.get(name, math.nan):.4f}, target {target}" for name, target in rules.targets.items()
-    )
 
 
 def _agreed(folder: Path, what: str, values: dict[str, Any]) -> Any:
@@ -231,11 +112,13 @@ def _agreed(folder: Path, what: str, values: dict[str, Any]) -> Any:
 
 def _check_count(folder: Path, benchmark: str, runs: list[Run]) -> int:
     """The number of runs that the benchmark asks for."""
-    seen: dict[tuple[float | None, float | None], str] = {}
+    seen: dict[tuple[float | None, float | None], Run] = {}
     for run in runs:
-        twin = seen.setdefault((run.started_ms, run.minutes), run.file)
-        if run.minutes and twin != run.file:
-            raise BadInput(f"In {folder}, {run.file} and {twin} are the same run")
+        twin = seen.setdefault((run.started_ms, run.minutes), run)
+        if run.minutes and twin is not run:
+            if twin.seed == run.seed:
+                raise BadInput(f"In {folder}, {run.file} and {twin.file} are the same run")
+            console.warn(f"in {folder}, {run.file} and {twin.file} start and stop at the same instants")
     needed = BENCHMARKS[benchmark].runs if benchmark in BENCHMARKS else None
     if len(runs) < (needed or UNKNOWN.runs):
         raise BadInput(
