@@ -1,16 +1,20 @@
 """Turns one run's log into its metrics and checks."""
 
 import dataclasses
+import os
 
 from rocm_jax_install.base import console
 from rocm_jax_install.bench import metrics, thresholds
 from rocm_jax_install.bench.metrics import Hardware
-from rocm_jax_install.bench.result import Check, Run
+from rocm_jax_install.bench.result import Check, Run, Status
 from rocm_jax_install.bench.rules import LossCurve, Rules
 from rocm_jax_install.bench.run_log import RunLog
 from rocm_jax_install.bench.series import Series
 from rocm_jax_install.host.gpu_models import GpuModel
+from rocm_jax_install.logs import explain
 from rocm_jax_install.manifests.record import Installed
+
+_CAUSES_SHOWN = 3
 
 
 def peak_tflops(gpu: GpuModel | None, precision: str | None) -> float | None:
@@ -34,19 +38,29 @@ def installed_versions(installed: Installed) -> dict[str, str]:
 
 def health(log: RunLog, failure: str | None = None) -> list[Check]:
     """The checks that no threshold file can switch off. `failure` is what the launcher saw."""
+    verdict = log.verdict
+    failure = failure or (verdict.reason if verdict.status == "failed" else None)
     wants_gpu = log.settings.get("hardware", "").startswith("gpu")
     if wants_gpu and log.settings.get("Jax Backend") == "cpu":
         failure = failure or "the job asked for GPUs, but JAX ran on the CPU"
     failure = failure or log.error
     steps = f"{log.series.count:,} step{'s' * (log.series.count != 1)}"
-    checks = [
-        Check(name="training", status="FAIL" if failure else "PASS", detail=console.plain(failure or steps))
-    ]
+    status: Status = "FAIL" if failure else "PASS" if verdict.status == "passed" else "INCOMPLETE"
+    checks = [Check(name="training", status=status, detail=console.plain(failure or verdict.reason or steps))]
     if log.not_finite:
         checks.append(Check(name="finite loss", status="FAIL", detail=log.not_finite))
     elif log.series.last_loss:
         checks.append(Check(name="finite loss", status="PASS"))
     return checks
+
+
+def add_findings(run: Run, log: RunLog) -> None:
+    """What `explain` says of the run: why it failed, and how it trained wrongly or slowly."""
+    verdict = log.verdict
+    run.causes = ["\n".join(explain.describe(each)) for each in verdict.findings[:_CAUSES_SHOWN]]
+    for each in verdict.warnings:
+        place = os.path.basename(each.file) + f":{each.line}" * bool(each.line)
+        run.warnings.append(f"{each.title.rstrip('.')} ({place}). {each.fix.rstrip('.')}")
 
 
 def loss_trend(series: Series, rule: LossCurve, *, enforce: bool) -> Check:
@@ -86,10 +100,11 @@ def assess(
         warnings=log.remarks,
         excerpt=log.excerpt,
     )
+    add_findings(run, log)
     if not log.series.count:
         return run
-    # The figures of a run that broke are shown, but they must not read as a pass.
-    sound = run.status != "FAIL"
+    # The figures of a run that broke or has not finished are shown, but they must not read as a pass.
+    sound = run.status == "PASS"
     if limits and not sound:
         limits = dataclasses.replace(limits, enforce=False)
     run.metrics = metrics.compute(log.series, rules, hardware)

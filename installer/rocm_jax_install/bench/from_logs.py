@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput
-from rocm_jax_install.bench import assess, outputs, sweeps
+from rocm_jax_install.bench import assess, history, outputs, sweeps
 from rocm_jax_install.bench import result as results
 from rocm_jax_install.bench.cvs_config import Suite
 from rocm_jax_install.bench.metrics import Hardware
@@ -19,8 +19,8 @@ from rocm_jax_install.host import gpu_models
 from rocm_jax_install.logs.reading import STDIN
 from rocm_jax_install.manifests.record import Installed, read_stored
 
-# Where the first node's log lies, under the folder of a `train` run, of CVS or of a Primus experiment.
-_FIRST_NODE_LOGS = ("rank-0.log", "out-node0/training.log", "logs/*/rank-0/debug.log")
+# Where the first node's log lies, under the folder of a CVS run or of a Primus experiment.
+_FIRST_NODE_LOGS = ("out-node0/training.log", "logs/*/rank-0/debug.log")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class _Source:
     nodes: int | None = None
     failure: str | None = None
     devices: int | None = None
+    # The other ranks' logs; or, for the folder of a `train` run, the logs of all its attempts.
+    others: Sequence[Path] = ()
+    attempts: Sequence[history.AttemptLogs] = ()
 
 
 def report(paths: Sequence[Path], names: Sequence[str], setting: Setting) -> Result:
@@ -60,11 +63,13 @@ def report(paths: Sequence[Path], names: Sequence[str], setting: Setting) -> Res
         result.gpu, result.architecture = gpu.name, gpu.arch
 
     for index, source in enumerate(sources):
-        log = RunLog(source.path, rules)
-        if not log.series.count and not source.failure:
+        past = history.read(source.attempts, rules) if source.attempts else None
+        log = past.log if past else RunLog(source.path, rules, source.others)
+        if not (log.series.count or source.failure or past):
+            cause = log.verdict.reason if log.verdict.status == "failed" else log.error
             raise BadInput(
                 f"{_label(source.path, whole=True)} has no training steps",
-                details=[console.plain(log.error)] if log.error else [],
+                details=[console.plain(cause)] if cause else [],
                 hint="Expected MaxText's `completed step: N, ...` lines, or its metrics_file. "
                 "`rocm-jax-install explain LOG` says why a job failed.",
             )
@@ -75,6 +80,8 @@ def report(paths: Sequence[Path], names: Sequence[str], setting: Setting) -> Res
         gated = bool(suite or limits or source.sweep)
         run = assess.assess(name, log, rules, hardware, limits, failure=source.failure, gate_trend=gated)
         run.precision = precision
+        if past:
+            run.attempts, run.time, run.curve = past.attempts, past.time, run.curve and past.curve
         run.log = None if str(source.path) == STDIN else _printable(os.path.abspath(source.path))
         run.warnings += _gaps(log, hardware, gpu is not None and precision is None)
         result.sweeps.append(run)
@@ -105,12 +112,17 @@ def _sources(path: Path, result: Result) -> list[_Source]:
     if not path.is_dir():
         _add_installed(path.parent, result)
         return [_Source(path)]
-    if (path / results.FILE_NAME).exists():
+    attempts = history.find_attempts(path)
+    if not attempts and (path / results.FILE_NAME).exists():
         return _sources_of_result(path, result)
     _add_installed(path, result)
+    if attempts:
+        logs = next((each.logs for each in reversed(attempts) if each.logs), [])
+        return [_Source(logs[0] if logs else path / "rank-0.log", nodes=len(logs) or None, attempts=attempts)]
     for pattern in _FIRST_NODE_LOGS:
         if found := sorted(path.glob(pattern)):
-            return [_Source(found[0], nodes=len(list(path.glob(pattern.replace("0", "*")))))]
+            ranks = sorted(path.glob(pattern.replace("0", "*")))
+            return [_Source(found[0], nodes=len(ranks), others=[each for each in ranks if each != found[0]])]
     raise BadInput(
         f"{path} is a folder, and not that of a bench, a `train` run or a Primus experiment",
         hint="Name the log files themselves.",
@@ -137,8 +149,16 @@ def _sources_of_result(folder: Path, result: Result) -> list[_Source]:
             for each in run.checks
             if each.name in ("training", "devices") and each.status == "FAIL"
         )
-        if run.log:
-            sources.append(_Source(folder / run.log, run.name, run.nodes, next(broke, None), run.devices))
+        if not run.log:
+            continue
+        log = folder / run.log
+        if run.attempts:
+            # The run may have gone on since.
+            source = _Source(log, run.name, run.nodes, attempts=history.find_attempts(log.parent))
+        else:
+            others = history.other_ranks(log, run.nodes)
+            source = _Source(log, run.name, run.nodes, next(broke, None), run.devices, others)
+        sources.append(source)
     return sources
 
 
@@ -191,9 +211,7 @@ def _hardware(source: _Source, log: RunLog, setting: Setting, peak: float | None
 
 def _gaps(log: RunLog, hardware: Hardware, precision_missing: bool) -> list[str]:
     gaps = []
-    planned, logged = log.whole_setting("steps"), log.whole_setting("Num_devices")
-    if planned and log.last_step is not None and log.last_step < planned - 1:
-        gaps.append(f"the log ends at step {log.last_step} of a run of {planned} steps")
+    logged = log.whole_setting("Num_devices")
     if logged and hardware.devices != logged:
         gaps.append(f"the log shows {logged} devices, but totals use the {hardware.devices} that were given")
     if precision_missing:

@@ -18,8 +18,7 @@ def render(result: Result) -> str:
             ElementTree.SubElement(case, "skipped", message=run.skipped)
         for check in run.checks:
             case = ElementTree.SubElement(suite, "testcase", classname=run.name, name=check.name)
-            if check.status in ("FAIL", "N/A"):
-                tag = "failure" if check.status == "FAIL" else "skipped"
+            if tag := {"FAIL": "failure", "INCOMPLETE": "error", "N/A": "skipped"}.get(check.status):
                 ElementTree.SubElement(case, tag, message=describe(check) or "no value")
             else:
                 ElementTree.SubElement(case, "system-out").text = f"{check.status} {describe(check)}"

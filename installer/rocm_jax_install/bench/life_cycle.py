@@ -8,6 +8,7 @@ from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput, Failure, Interrupted
 from rocm_jax_install.bench import assess, checkpoints, metrics, outputs, preparation, sweeps
 from rocm_jax_install.bench.attempts import KEPT, Attempt, Trainer, in_one_line
+from rocm_jax_install.bench.history import other_ranks
 from rocm_jax_install.bench.outputs import Outputs
 from rocm_jax_install.bench.plan import RUNS, Launch, Plan
 from rocm_jax_install.bench.result import Check, Result, Run
@@ -69,7 +70,7 @@ def preview(plan: Plan, generation: Generation, user: Mapping[str, str], out: Pa
 
 
 class Bench:
-    """The result is written after each stage, so whatever ends the bench leaves a true one."""
+    """Runs the stages. The result is written after each, so that an interrupted bench leaves one too."""
 
     def __init__(self, trainer: Trainer, limits: Thresholds | None, wanted: Outputs) -> None:
         self._trainer, self._limits, self._wanted = trainer, limits, wanted
@@ -115,7 +116,7 @@ class Bench:
                 return name
         if smoke := self._plan.smoke:
             attempt, _ = self._attempt(smoke)
-            if self._keep(self.result.stages, self._plain_run(smoke, attempt)[0]).status == "FAIL":
+            if self._keep(self.result.stages, self._plain_run(smoke, attempt)[0]).status != "PASS":
                 return smoke.name
         return None
 
@@ -144,14 +145,17 @@ class Bench:
         self._announce(launch.name, KEPT if earlier else "")
         return earlier or self._trainer.train(launch), not earlier
 
-    def _read(self, attempt: Attempt) -> RunLog | None:
+    def _read(self, launch: Launch, attempt: Attempt) -> RunLog | None:
         result = self.result
         result.machine = attempt.machine or result.machine
         result.gpu, result.architecture = (
             attempt.gpu or result.gpu,
             attempt.architecture or result.architecture,
         )
-        return RunLog(self._folder / attempt.log, self._plan.suite.rules) if attempt.log else None
+        if not attempt.log:
+            return None
+        first = self._folder / attempt.log
+        return RunLog(first, self._plan.suite.rules, other_ranks(first, attempt.nodes), launch.steps)
 
     def _with_attempt(self, run: Run, attempt: Attempt) -> Run:
         run.model, run.log, run.seconds = self._plan.suite.model, attempt.log, attempt.seconds
@@ -162,20 +166,24 @@ class Bench:
 
     def _plain_run(self, launch: Launch, attempt: Attempt) -> tuple[Run, RunLog | None]:
         """A run that only has to go through."""
-        log, run = self._read(attempt), Run(name=launch.name, nodes=attempt.nodes, devices=attempt.devices)
+        log, run = (
+            self._read(launch, attempt),
+            Run(name=launch.name, nodes=attempt.nodes, devices=attempt.devices),
+        )
         if log:
             run.checks, run.steps, run.excerpt = (
                 assess.health(log, attempt.failure),
                 log.series.count,
                 log.excerpt,
             )
+            assess.add_findings(run, log)
         else:
             run.checks = [Check(name="training", status="FAIL", detail=attempt.failure or "")]
         return self._with_attempt(run, attempt), log
 
     def _sweep(self, launch: Launch) -> None:
         attempt, fresh = self._attempt(launch)
-        log = self._read(attempt)
+        log = self._read(launch, attempt)
         if log:
             precision = (
                 log.shape.precision or launch.training.precision or sweeps.label(launch.name).precision

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rocm_jax_install.base import console, files
 from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.text import format_duration
 from rocm_jax_install.bench import compare, junit, metrics, perf_csv, plots, summary, sweeps, thresholds
 from rocm_jax_install.bench import result as results
 from rocm_jax_install.bench.result import Result
@@ -36,7 +37,7 @@ def new_folder(parent: Path, name: str) -> Path:
 
 @dataclass
 class Outputs:
-    """What the user asked for besides the usual files. Making one checks it, ahead of the work."""
+    """The optional outputs. They are checked on construction, so that a bad path fails before training."""
 
     perf_csv: Path | None = None
     against: Path | None = None
@@ -98,6 +99,7 @@ def _page(result: Result) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {
+        "duration": format_duration,
         "number": metrics.format_number,
         "base64": lambda data: base64.b64encode(data).decode(),
     }

@@ -95,7 +95,7 @@ def _layout(path: Path, start: bytes) -> _Layout | None:
 
 
 def _rows(result: Result, run: Run) -> list[Row]:
-    status = {"PASS": "SUCCESS", "FAIL": "FAILURE", "SKIPPED": "SKIPPED"}[run.status]
+    status = {"PASS": "SUCCESS", "SKIPPED": "SKIPPED"}.get(run.status, "FAILURE")
     changes = result.comparison.changes if result.comparison else []
     relative = {change.metric: change.percent / 100 for change in changes if change.sweep == run.name}
     shared: Row = {

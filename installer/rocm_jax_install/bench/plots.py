@@ -14,8 +14,8 @@ from rocm_jax_install.bench.series import WARM_UP, Curve
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_BLUE, _ORANGE, _GREY = "#1f5fbf", "#c2570c", "#57606a"
-_MARKED_POINTS = 60
+_BLUE, _ORANGE, _GREY, _RED = "#1f5fbf", "#c2570c", "#57606a", "#cf222e"
+_MARKED_POINTS, _NUMBERED_RESTARTS = 60, 12
 
 
 def draw(title: str, curve: Curve, metrics: Metrics) -> bytes:
@@ -30,6 +30,8 @@ def draw(title: str, curve: Curve, metrics: Metrics) -> bytes:
     loss, speed = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
     _draw_loss(loss, curve)
     _draw_speed(speed, curve, metrics)
+    _mark_restarts(loss, curve, labelled=True)
+    _mark_restarts(speed, curve, labelled=False)
     for axes in (loss, speed):
         axes.set_xlabel("step", color=_GREY)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=8, steps=[1, 2, 5, 10]))
@@ -50,10 +52,26 @@ def _finite(points: Iterable[tuple[int | None, float | None]]) -> tuple[list[int
     return [x for x, _ in kept], [y for _, y in kept]
 
 
+def _mark_restarts(axes: "Axes", curve: Curve, *, labelled: bool) -> None:
+    numbers: dict[int, list[str]] = {}
+    for number, step in curve.restarts:
+        numbers.setdefault(step, []).append(str(number))
+    for index, (step, attempts) in enumerate(numbers.items()):
+        label = "restart, by attempt" if labelled and not index else None
+        axes.axvline(step, color=_GREY, linestyle=":", linewidth=1.2, label=label)
+        if labelled and len(numbers) <= _NUMBERED_RESTARTS:
+            place = axes.get_xaxis_transform()
+            axes.text(step, 1.01, ",".join(attempts), transform=place, ha="center", fontsize=8, color=_GREY)
+
+
 def _draw_loss(axes: "Axes", curve: Curve) -> None:
     axes.set_title("Loss", loc="left", fontsize=11)
     steps, losses = _finite((step.step, step.loss) for step in curve.steps)
     axes.plot(steps, losses, ".-" if len(steps) <= _MARKED_POINTS else "-", color=_BLUE, linewidth=1.2)
+    for index, stretch in enumerate(curve.lost):
+        points = _finite((step.step, step.loss) for step in stretch)
+        style, label = ".-" if len(stretch) == 1 else "-", None if index else "lost, and trained again"
+        axes.plot(*points, style, color=_RED, linewidth=5, alpha=0.35, zorder=1, label=label)
     evaluated, eval_losses = _finite((each.step, each.loss) for each in curve.evaluations)
     if evaluated:
         axes.plot(evaluated, eval_losses, "o", color=_ORANGE, markersize=5, label="evaluation")
@@ -65,7 +83,7 @@ def _draw_loss(axes: "Axes", curve: Curve) -> None:
         axes.plot(ends, line, "--", color=_GREY, linewidth=1, label=f"trend {trend.slope:+.3g} per step")
     broken = next((step for step in curve.steps if step.loss and not math.isfinite(step.loss)), None)
     if broken:
-        axes.axvline(broken.step, color="#cf222e", label=f"{broken.loss} at step {broken.step}")
+        axes.axvline(broken.step, color=_RED, label=f"{broken.loss} at step {broken.step}")
 
 
 def _draw_speed(axes: "Axes", curve: Curve, metrics: Metrics) -> None:

@@ -15,7 +15,7 @@ from rocm_jax_install.bench.series import Curve
 FORMAT = 1
 FILE_NAME = "result.json"
 
-Status = Literal["PASS", "FAIL", "N/A", "RECORD"]
+Status = Literal["PASS", "FAIL", "INCOMPLETE", "N/A", "RECORD"]
 
 
 class Check(BaseModel):
@@ -25,6 +25,42 @@ class Check(BaseModel):
     unit: str = ""
     expected: str = ""
     detail: str = ""
+
+
+class AttemptSummary(BaseModel):
+    """One start of a `train` run's ranks. Times are in seconds since the Unix epoch."""
+
+    number: int
+    # An ending of attempts.json, or "running" or "unfinished".
+    ending: str
+    reason: str | None = None
+    started: float | None = None
+    ended: float | None = None
+    startup_seconds: float | None = None
+    nodes: list[str] = []
+    first_step: int | None = None
+    last_step: int | None = None
+    steps_kept: int = 0
+    # Steps after its last checkpoint, which a later attempt trains again.
+    steps_lost: int = 0
+    log: str | None = None
+
+
+class TimeSpent(BaseModel):
+    """From the start of the first attempt to the end of the latest. The four parts add up to the total."""
+
+    total_seconds: float
+    training_seconds: float
+    lost_seconds: float
+    # Starting, compiling, saving, evaluating and stalls.
+    overhead_seconds: float
+    # Between attempts.
+    waiting_seconds: float
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def training_pct(self) -> float:
+        return 100 * self.training_seconds / self.total_seconds if self.total_seconds else 0.0
 
 
 class Run(BaseModel):
@@ -43,6 +79,10 @@ class Run(BaseModel):
     metrics: Metrics = {}
     checks: list[Check] = []
     warnings: list[str] = []
+    # Why it failed or stopped, as `explain` says it.
+    causes: list[str] = []
+    attempts: list[AttemptSummary] = []
+    time: TimeSpent | None = None
     log: str | None = None
     plot: str | None = None
     excerpt: str = Field(default="", exclude=True)
@@ -51,9 +91,11 @@ class Run(BaseModel):
 
     @computed_field  # type: ignore[prop-decorator]
     @property
-    def status(self) -> Literal["PASS", "FAIL", "SKIPPED"]:
+    def status(self) -> Literal["PASS", "FAIL", "INCOMPLETE", "SKIPPED"]:
         if any(check.status == "FAIL" for check in self.checks):
             return "FAIL"
+        if any(check.status == "INCOMPLETE" for check in self.checks):
+            return "INCOMPLETE"
         return "SKIPPED" if self.skipped else "PASS"
 
 
@@ -99,7 +141,7 @@ class Result(BaseModel):
     def verdict(self) -> Literal["PASS", "FAIL", "INCOMPLETE"]:
         if any(self.failures()):
             return "FAIL"
-        return "PASS" if self.complete else "INCOMPLETE"
+        return "PASS" if self.complete and not any(self.problems()) else "INCOMPLETE"
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -112,6 +154,10 @@ class Result(BaseModel):
 
     def failures(self) -> Iterator[tuple[Run, Check]]:
         return ((run, check) for run, check in self.checks() if check.status == "FAIL")
+
+    def problems(self) -> Iterator[tuple[Run, Check]]:
+        """The checks that stand in the way of a PASS."""
+        return ((run, check) for run, check in self.checks() if check.status in ("FAIL", "INCOMPLETE"))
 
 
 def load(source: Path) -> Result:

@@ -24,6 +24,7 @@ CRASH_PATTERNS = {
     "python crash": r"Traceback \(most recent call last\):|ImportError:|ModuleNotFoundError:"
     "|Fatal Python error:"
 }
+_SIMPLE = re.compile(r"""(?:(?:[\w :=,'"/<>!#@%&|-]|\\[().\[\]]|\.|\\d)(?<!\|)[*+?]?|\|){1,1000}""", re.ASCII)
 
 
 class ScalingBaseline(Block):
@@ -93,6 +94,9 @@ class ErrorPatterns:
             for name, text in patterns
             if text
         ]
+        texts = tuple(text for _, text in patterns if text)
+        # The patterns, if Hyperscan reads each as `re` does. It is a hundred times faster.
+        self.simple = texts if all(map(_SIMPLE.fullmatch, texts)) else None
 
     def search(self, text: str) -> str | None:
         """The pattern's name and the line that it matched, in one line or a block of them."""

@@ -1,22 +1,26 @@
 """Reads what one training log or metrics file says, in a single pass."""
 
-import collections
+import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from rocm_jax_install.base import console
+import hyperscan
+import numpy as np
+
 from rocm_jax_install.bench import sweeps
+from rocm_jax_install.bench.excerpt import Excerpt
 from rocm_jax_install.bench.rules import ErrorPatterns, Rules
 from rocm_jax_install.bench.series import Series
-from rocm_jax_install.logs.reading import read_blocks, split_prefix, strip_colours
+from rocm_jax_install.bench.step_picker import StepPicker
+from rocm_jax_install.bench.step_rows import lines_about_steps
+from rocm_jax_install.logs.reading import split_prefix, strip_colours
 from rocm_jax_install.logs.steps import Evaluation, Step, parse_evaluation, parse_metrics_record, parse_step
+from rocm_jax_install.logs.verdict import Log, Verdict, judge
 
-_HEAD_LINES, _TAIL_LINES, _LINE_LENGTH = 300, 1200, 500
-_PIECE = 1 << 16
-# Ranks that share a file wait for each other at every step, so their lines lie no further apart.
-_RANK_SKEW = 2
+# NumPy's cost for each call matters in smaller batches, and memory in larger ones.
+_BATCH = 2 << 20
 _SETTING = re.compile(
     r"Config param (model_name|per_device_batch_size|max_target_length|quantization|dtype|steps|hardware)"
     r": ?(\S{0,100})"
@@ -25,46 +29,63 @@ _SYSTEM = re.compile(r"System Information: (Jax Version|Jaxlib Version|Jax Backe
 _DEVICES = re.compile(r"(Num_devices): (\d{1,9})")
 _SAVED = re.compile(r"inished save in *(\d+(?:\.\d+)?) *second")
 _LOADED = re.compile(r"/jax/orbax/read\b.{0,400}?time elapsed: *(\d+(?:\.\d+)?) *s")
+_FACT_MARKS = (
+    _SETTING.pattern.partition(":")[0] + ":",
+    *("System Information: Jax", "Num_devices: ", "inished save in", "/jax/orbax/read"),
+)
 # MaxText prints three decimals.
 _ENDS_IN_SHORT_LOSS = re.compile(r"(?:\b|eval_)loss[:=] ?\d*(?:\.\d{0,2})?$")
 _HAS_FULL_LOSS = re.compile(r"loss[:=] ?\d+\.\d{3}")
 
 
 class RunLog:
-    """CVS reads node 0's log of one run. This picks the same steps out of a log that holds more."""
+    """The figures in the first node's log of one attempt, and the verdict on it with the `others`.
 
-    def __init__(self, source: Path | str, rules: Rules) -> None:
-        self._rules = rules
-        self.series = Series(rules)
+    `series` goes on from `earlier`, and ends before the step `until`, where the next attempt began.
+    """
+
+    def __init__(
+        self,
+        source: Path | str,
+        rules: Rules,
+        others: Sequence[Path] = (),
+        planned_steps: int | None = None,
+        earlier: Series | None = None,
+        until: float = math.inf,
+    ) -> None:
         self.settings: dict[str, str] = {}
         self.error: str | None = None
-        self.not_finite: str | None = None
         self.save_seconds: float | None = None
         self.load_seconds: float | None = None
-        self.last_step: int | None = None
-        self._head: list[str] = []
-        self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
-        self._lines = self._repeats = self._restarts = self._damaged = 0
-        self._rank: int | None = None
-        self._shared = self._cut_off = False
-        # A step waits here, as it may be logged again; then the later line counts.
-        self._pending: Step | None = None
-        self._recent: collections.deque[Step] = collections.deque(maxlen=_RANK_SKEW)
-        self._figures_line = ""
+        self.ends = Excerpt()
+        self._damaged, self._cut_off, self._prints_full_loss = 0, False, False
+        self._patterns = ErrorPatterns(rules)
+        self._picker = picker = StepPicker(earlier or Series(rules), until)
+        self._log, self._others, self._planned_steps = Log(source), others, planned_steps
 
-        patterns = ErrorPatterns(rules)
-        for block, final in _blocks_and_final_line(source):
-            self.error = self.error or patterns.search(block)
-            lines = block.split("\n")[:-1]
-            self._keep_excerpt(lines)
-            if final and self._is_cut_off(lines[0]):
+        for block, is_last_line in _batches(self._log.blocks()):
+            data = block.encode()
+            self.ends.add(block, int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))))
+            self._search(block, data)
+            if is_last_line and self._is_cut_off(strip_colours(block[:-1])):
                 self._cut_off = True
-            else:
-                self._read_figures(lines)
-            self._read_facts(block)
-        if self._pending:
-            self.series.add(self._pending)
-        self.series.finish()
+                continue
+            for found in lines_about_steps(data):
+                if isinstance(found, str):
+                    self._read_figures(found)
+                else:
+                    self._prints_full_loss = True
+                    picker.take_rows(found)
+        picker.finish()
+        self.series, self.lost = picker.series, picker.lost
+        self.not_finite, self.last_step = picker.not_finite, picker.last_step
+        if until == math.inf:
+            self.series.finish()
+
+    @functools.cached_property
+    def verdict(self) -> Verdict:
+        """Only this reads the other ranks' logs."""
+        return judge([self._log, *self._others], planned_steps=self._planned_steps)
 
     @property
     def shape(self) -> sweeps.Shape:
@@ -90,10 +111,11 @@ class RunLog:
     @property
     def remarks(self) -> list[str]:
         """What was left out, and why."""
+        picker = self._picker
         remarks = {
-            f"several ranks share this log; the steps of rank {self._rank} are used": self._shared,
-            f"step lines that repeat a step, and count once: {self._repeats}": self._repeats,
-            f"the log holds {self._restarts + 1} runs or restarts; the last is used": self._restarts,
+            f"several ranks share this log; the steps of rank {picker.rank} are used": picker.shared,
+            f"step lines that repeat a step, and count once: {picker.repeats}": picker.repeats,
+            f"the log holds {picker.restarts + 1} runs or restarts; the last is used": picker.restarts,
             f"step lines that are damaged, and are left out: {self._damaged}": self._damaged,
             "the last line is cut off, and is left out": self._cut_off,
         }
@@ -101,17 +123,7 @@ class RunLog:
 
     @property
     def excerpt(self) -> str:
-        """The whole of a short log, or the two ends of a long one, without secrets."""
-        missing = self._lines - len(self._head) - len(self._tail)
-        gap = [f"[... {missing:,} lines left out ...]"] if missing else []
-        return "\n".join(map(_shortened, [*self._head, *gap, *self._tail]))
-
-    def _keep_excerpt(self, lines: list[str]) -> None:
-        self._lines += len(lines)
-        room = _HEAD_LINES - len(self._head)
-        kept = [line[: 2 * _LINE_LENGTH] for line in lines]
-        self._head += kept[:room]
-        self._tail += kept[room:]
+        return str(self.ends)
 
     def _is_cut_off(self, line: str) -> bool:
         """The loss is the last figure that we use, so a line with a whole loss is whole enough."""
@@ -120,100 +132,65 @@ class RunLog:
         step = parse_step(line)
         damaged = _ENDS_IN_SHORT_LOSS.search(line) if not step or step.loss is not None else True
         lone_loss = not step or step.loss is None or line.count("loss") == 1
-        return bool(damaged and lone_loss and _HAS_FULL_LOSS.search(self._figures_line))
+        return bool(damaged and lone_loss and self._prints_full_loss)
 
-    def _read_figures(self, lines: list[str]) -> None:
-        for line in lines:
-            found: Step | Evaluation | None
-            if "completed " in line:
-                found = parse_step(line)
-            elif "eval" in line and "loss" in line and '"step"' not in line:
-                found = parse_evaluation(line)
-            elif '"step"' in line:
-                found = parse_metrics_record(line[line.find("{") :])
+    def _read_figures(self, line: str) -> None:
+        if found := figures_in(line):
+            self._prints_full_loss = bool(_HAS_FULL_LOSS.search(line))
+            self._picker.take(found, split_prefix(line)[0] or 0, profiled="completed profiler" in line)
+        elif "completed step:" in line or '"learning/loss"' in line:
+            self._damaged += 1
+
+    def _search(self, block: str, data: bytes) -> None:
+        """One pass finds the few lines that state a fact, and whether an error pattern may match."""
+        matches: list[tuple[int, int]] = []
+        database = _database(self._patterns.simple or ())
+        database.scan(data, lambda number, _start, end, *_: matches.append((number, end)))
+        may_match = self._patterns.simple is None
+        for number, end in matches:
+            if number >= len(_FACT_MARKS):
+                may_match = True
             else:
-                continue
-            if found:
-                self._figures_line = line
-                self._take(found, split_prefix(line)[0] or 0, line)
-            elif "completed step:" in line or '"learning/loss"' in line:
-                self._damaged += 1
+                line = data[data.rfind(b"\n", 0, end) + 1 : data.find(b"\n", end)]
+                self._read_facts(strip_colours(line.decode()))
+        if may_match and not self.error:
+            self.error = self._patterns.search(strip_colours(block))
 
-    def _take(self, found: Step | Evaluation, rank: int, line: str) -> None:
-        finite = found.finite if isinstance(found, Step) else math.isfinite(found.loss)
-        if not finite and not self.not_finite:
-            bad_loss = found.loss is not None and not math.isfinite(found.loss)
-            kind = "the loss" if isinstance(found, Step) else "the evaluation loss"
-            what = f"{kind} is {found.loss}" if bad_loss else "the throughput is not a finite number"
-            self.not_finite = what if found.step is None else f"{what} at step {found.step}"
-        if rank != self._rank:
-            self._shared = self._rank is not None
-            if self._rank is not None and rank > self._rank:
-                return
-            self._rank = rank
-            self._start_again()
-        if isinstance(found, Evaluation):
-            self.series.add_evaluation(found)
-            return
-        # CVS leaves out the steps at which the profiler starts and stops.
-        if "completed profiler" in line:
-            self.last_step = found.step
-            return
-        pending = self._pending
-        if pending and found.step > pending.step:
-            self.series.add(pending)
-            self._recent.append(pending)
-        elif pending and found.step == pending.step:
-            self._repeats += 1
-        elif pending and any((found.step, found.loss) == (old.step, old.loss) for old in self._recent):
-            self._repeats += 1
-            return
-        elif pending:
-            self._restarts += 1
-            self._start_again()
-        self._pending, self.last_step = found, found.step
-
-    def _start_again(self) -> None:
-        self.series, self._pending = Series(self._rules), None
-        self._recent.clear()
-
-    def _read_facts(self, block: str) -> None:
-        for mark, pattern in (
-            ("Config param ", _SETTING),
-            ("System Inf", _SYSTEM),
-            ("Num_devices", _DEVICES),
-        ):
-            if mark in block:
-                self.settings.update(pattern.findall(block))
-        if "inished save in" in block and (saves := _SAVED.findall(block)):
-            self.save_seconds = float(saves[-1])
-        if "/jax/orbax/read" in block and (loads := _LOADED.findall(block)):
-            self.load_seconds = max(self.load_seconds or 0.0, *map(float, loads))
+    def _read_facts(self, line: str) -> None:
+        for pattern in (_SETTING, _SYSTEM, _DEVICES):
+            self.settings.update(pattern.findall(line))
+        if saved := _SAVED.search(line):
+            self.save_seconds = float(saved[1])
+        if loaded := _LOADED.search(line):
+            self.load_seconds = max(self.load_seconds or 0.0, float(loaded[1]))
 
 
-def _shortened(line: str) -> str:
-    # Secrets go first: half of one would no longer be recognised.
-    plain = console.plain(line)
-    return plain if len(line) <= _LINE_LENGTH else f"{plain[:_LINE_LENGTH]} [...]"
+def figures_in(line: str) -> Step | Evaluation | None:
+    """What a line of a log or of a metrics file reports."""
+    if "completed " in line:
+        return parse_step(strip_colours(line))
+    if '"step"' in line:
+        return parse_metrics_record(strip_colours(line[line.find("{") :]))
+    return parse_evaluation(strip_colours(line)) if "eval" in line and "loss" in line else None
 
 
-def _pieces(source: Path | str) -> Iterator[str]:
-    """Smaller blocks: several copies are made of each, and the plots need most of the memory."""
-    for block in read_blocks(source):
-        start = 0
-        while start < len(block):
-            end = block.find("\n", start + _PIECE) + 1 or len(block)
-            yield block[start:end]
-            start = end
+@functools.cache
+def _database(error_patterns: tuple[str, ...]) -> hyperscan.Database:
+    once = hyperscan.HS_FLAG_CASELESS | hyperscan.HS_FLAG_SINGLEMATCH
+    database, expressions = hyperscan.Database(), [each.encode() for each in (*_FACT_MARKS, *error_patterns)]
+    flags = [0] * len(_FACT_MARKS) + [once] * len(error_patterns)
+    database.compile(expressions, ids=list(range(len(expressions))), flags=flags)
+    return database
 
 
-def _blocks_and_final_line(source: Path | str) -> Iterator[tuple[str, bool]]:
-    """Blocks without colours. The log's last line comes by itself, marked True."""
-    held = ""
-    for block in _pieces(source):
-        block = held + strip_colours(block)
-        start = block.rfind("\n", 0, -1) + 1
-        held = block[start:]
-        yield block[:start], False
-    if held:
-        yield held, True
+def _batches(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """The text in larger blocks of whole lines. Its last line comes by itself, marked True."""
+    held: list[str] = []
+    for block in blocks:
+        if sum(map(len, held)) >= _BATCH:
+            yield "".join(held), False
+            held.clear()
+        held.append(block)
+    if rest := "".join(held):
+        start = rest.rfind("\n", 0, -1) + 1
+        yield from ((rest[:start], False), (rest[start:], True))

@@ -1,14 +1,15 @@
 """Sums up a run's steps as they come, in memory that does not grow with the run."""
 
-import bisect
 import collections
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import numpy as np
+
 from rocm_jax_install.bench.rules import Rules
+from rocm_jax_install.bench.step_rows import LOSS, SECONDS, STEP, TFLOPS, TOKENS, Rows, as_step
 from rocm_jax_install.logs.steps import Evaluation, Step
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ TAIL = 10
 WARM_UP = 2
 # MAD's median leaves out the first ten steps, and needs three more.
 _SETTLING, _FEWEST_SETTLED = 10, 3
-_DISTINCT_VALUES = 20_000
+_DISTINCT_VALUES, _MERGE_PERIOD = 20_000, 50_000
 _PLOTTED_POINTS = 1000
 
 
@@ -28,7 +29,11 @@ class Distribution:
     def __init__(self) -> None:
         self.count = 0
         self.total = 0.0
-        self._counts: dict[float, int] = collections.defaultdict(int)
+        self._values, self._counts = np.empty(0), np.empty(0)
+        # What came since the last merge into those.
+        self._singles: list[float] = []
+        self._batches: list[Rows] = []
+        self._merged = 0
         self._resolution = 0
 
     def add(self, value: float | None) -> None:
@@ -36,26 +41,49 @@ class Distribution:
             return
         self.count += 1
         self.total += value
-        self._counts[self._rounded(value) if self._resolution else value] += 1
-        while len(self._counts) > _DISTINCT_VALUES:
-            self._resolution = max(self._resolution // 2, 1) if self._resolution else 1 << 22
-            finer, self._counts = self._counts, collections.defaultdict(int)
-            for each, count in finer.items():
-                self._counts[self._rounded(each)] += count
+        self._singles.append(value)
+        if self.count - self._merged > _MERGE_PERIOD:
+            self._merge()
 
-    def _rounded(self, value: float) -> float:
-        fraction, exponent = math.frexp(value)
-        return math.ldexp(round(fraction * self._resolution) / self._resolution, exponent)
+    def extend(self, values: Rows) -> None:
+        values = values[np.isfinite(values)]
+        self.count += len(values)
+        self.total += float(values.sum())
+        self._batches.append(values)
+        if self.count - self._merged > _MERGE_PERIOD:
+            self._merge()
 
     def percentile(self, percent: float) -> float | None:
         """Interpolated linearly between neighbours, as CVS and NumPy do."""
         if not self.count:
             return None
-        values = sorted(self._counts)
-        ends = list(itertools.accumulate(self._counts[value] for value in values))
+        self._merge()
         rank = percent / 100 * (self.count - 1)
-        low, high = (values[bisect.bisect_right(ends, index)] for index in (int(rank), math.ceil(rank)))
-        return low + (high - low) * (rank - int(rank))
+        low, high = self._values[
+            np.searchsorted(self._counts.cumsum(), (int(rank), math.ceil(rank)), "right")
+        ]
+        return float(low + (high - low) * (rank - int(rank)))
+
+    def _merge(self) -> None:
+        added = np.concatenate([self._singles, *self._batches])
+        new, counts = np.unique(self._rounded(added), return_counts=True)
+        self._singles, self._batches, self._merged = [], [], self.count
+        self._values, self._counts = (
+            np.concatenate((self._values, new)),
+            np.concatenate((self._counts, counts)),
+        )
+        while True:
+            self._values, places = np.unique(self._rounded(self._values), return_inverse=True)
+            self._counts = np.bincount(places, self._counts).astype(float)
+            if len(self._values) <= _DISTINCT_VALUES:
+                return
+            self._resolution = max(self._resolution // 2, 1) if self._resolution else 1 << 22
+
+    def _rounded(self, values: Rows) -> Rows:
+        if not self._resolution:
+            return values
+        fractions, exponents = np.frexp(values)
+        return np.asarray(np.ldexp(np.round(fractions * self._resolution) / self._resolution, exponents))
 
 
 class Thinned(Generic[T]):
@@ -63,16 +91,23 @@ class Thinned(Generic[T]):
 
     def __init__(self) -> None:
         self._kept: list[T] = []
-        self._count, self._stride = 0, 1
+        self.count, self._stride = 0, 1
         self.last: T | None = None
 
     def add(self, item: T) -> None:
-        if self._count % self._stride == 0:
+        if self.count % self._stride == 0:
             self._kept.append(item)
             if len(self._kept) > _PLOTTED_POINTS:
                 self._kept, self._stride = self._kept[::2], self._stride * 2
-        self._count += 1
+        self.count += 1
         self.last = item
+
+    def extend(self, count: int, item_at: Callable[[int], T]) -> None:
+        """Add `count` items, of which only those that are kept are made."""
+        start, end = self.count, self.count + count
+        while self.count < end:
+            self.count = min(self.count + -self.count % self._stride, end - 1)
+            self.add(item_at(self.count - start))
 
     def __iter__(self) -> Iterator[T]:
         yield from self._kept
@@ -95,6 +130,18 @@ class Trend:
         self._xx += distance * (x - self.mean_x)
         self._xy += distance * (y - self.mean_y)
 
+    def extend(self, xs: Rows, ys: Rows) -> None:
+        """Chan's merge of two sets of points."""
+        if not len(xs):
+            return
+        mean_x, mean_y, share = float(xs.mean()), float(ys.mean()), len(xs) / (self.count + len(xs))
+        shift_x, shift_y = mean_x - self.mean_x, mean_y - self.mean_y
+        self._xx += float(((xs - mean_x) ** 2).sum()) + shift_x * shift_x * self.count * share
+        self._xy += float(((xs - mean_x) * (ys - mean_y)).sum()) + shift_x * shift_y * self.count * share
+        self.count += len(xs)
+        self.mean_x += shift_x * share
+        self.mean_y += shift_y * share
+
     @property
     def slope(self) -> float | None:
         return self._xy / self._xx if self._xx else None
@@ -114,18 +161,22 @@ class Steady:
 
 @dataclass(frozen=True)
 class Curve:
-    """The little of a series that its picture needs."""
+    """What the picture of a series shows."""
 
     steps: list[Step]
     evaluations: list[Evaluation]
     tail: list[Step]
     trend: Trend
+    # The number and the first step of each later attempt, and the stretches that were trained again.
+    restarts: Sequence[tuple[int, int]] = ()
+    lost: Sequence[list[Step]] = ()
 
 
 class Series:
     """Give it each step once, in order, and then call `finish`."""
 
     def __init__(self, rules: Rules) -> None:
+        self.rules = rules
         self._target = rules.convergence.target_value
         self._sample_every = max(rules.loss_curve.sample_every, 1)
         self._milestones = rules.loss_curve.milestone_steps
@@ -168,6 +219,39 @@ class Series:
         if self._target > 0:
             self._follow_target(step)
 
+    def extend(self, rows: Rows) -> None:
+        """The same as `add` for each row. The rows between the run's start and its tail go in at once."""
+        start, end = 0, len(rows) - TAIL
+        while start < end and self._needs_singly(rows[start, STEP]):
+            self.add(as_step(rows[start].tolist()))
+            start += 1
+        if start < end:
+            self._add_middle(rows[start:end])
+        for row in rows[max(start, end) :].tolist():
+            self.add(as_step(row))
+
+    def _needs_singly(self, step: float) -> bool:
+        before_target = self.eval_target is not None and step <= self.eval_target[0]
+        return self.timed < _SETTLING + _FEWEST_SETTLED or self.first_loss is None or before_target
+
+    def _add_middle(self, rows: Rows) -> None:
+        self.count += len(rows)
+        self.timed += len(rows)
+        self.steps.extend(len(rows), lambda index: as_step(rows[index].tolist()))
+        self.seconds.extend(rows[:, SECONDS])
+        self.steady.seconds.extend(rows[:, SECONDS])
+        self.steady.tflops.extend(rows[:, TFLOPS])
+        self.steady.tokens.extend(rows[:, TOKENS])
+        steps = rows[:, STEP].astype(int)
+        sampled = rows[(steps % min(self._sample_every, 1 << 62) == 0) | np.isin(steps, [*self._milestones])]
+        self.trend.extend(sampled[:, STEP], sampled[:, LOSS])
+        if self._target > 0:
+            elapsed = self._elapsed + rows[:, SECONDS].cumsum()
+            self._elapsed = float(elapsed[-1])
+            reached = np.flatnonzero(rows[:, LOSS] <= self._target)
+            if self.train_target is None and len(reached):
+                self.train_target = (int(steps[reached[0]]), float(elapsed[reached[0]]))
+
     def _follow_target(self, step: Step) -> None:
         self._elapsed += step.seconds or 0.0
         self._elapsed_by_step.append((step.step, self._elapsed))
@@ -187,6 +271,7 @@ class Series:
         last = self.last_loss
         if last and last.loss is not None and last is not self._last_sampled:
             self.trend.add(last.step, last.loss)
+            self._last_sampled = last
         if self.timed < _SETTLING + _FEWEST_SETTLED:
             self.steady = Steady()
             for step in self.head[WARM_UP:]:

@@ -1,11 +1,12 @@
 """A result in words and console tables."""
 
 import collections
+import datetime
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.text import format_duration, format_table
 from rocm_jax_install.bench.metrics import format_number
-from rocm_jax_install.bench.result import Check, Comparison, Result, Run
+from rocm_jax_install.bench.result import AttemptSummary, Check, Comparison, Result, Run, TimeSpent
 
 
 def quantity(check: Check) -> str:
@@ -27,14 +28,60 @@ def facts(run: Run) -> list[str]:
         counted(run.nodes, "node"),
         counted(run.devices, "device"),
         counted(run.steps, "step"),
+        counted(len(run.attempts), "attempt") if len(run.attempts) > 1 else None,
         format_duration(run.seconds) if run.seconds else None,
     )
     return [fact for fact in known if fact]
 
 
+ATTEMPT_HEADINGS = ["Attempt", "Started", "Lasted", "First step after", "Steps", "Lost", "Ending"]
+
+
+def attempt_row(attempt: AttemptSummary) -> list[str]:
+    started, ended = attempt.started, attempt.ended
+    trained = attempt.first_step is not None and attempt.last_step is not None
+    return [
+        str(attempt.number),
+        f"{datetime.datetime.fromtimestamp(started):%b %d %H:%M:%S}" if started else "-",
+        format_duration(ended - started) if started and ended else "-",
+        "-" if attempt.startup_seconds is None else format_duration(attempt.startup_seconds),
+        f"{attempt.first_step:,} to {attempt.last_step:,}" if trained else "none",
+        f"{attempt.steps_lost:,}",
+        ": ".join(filter(None, (attempt.ending, attempt.reason))),
+    ]
+
+
+def time_parts(time: TimeSpent) -> list[tuple[str, str, float]]:
+    """The key, the words and the percentage of each use of the time."""
+    parts = [
+        ("training", "training", time.training_seconds),
+        ("lost", "lost steps", time.lost_seconds),
+        ("overhead", "starting, compiling, saving and stalls", time.overhead_seconds),
+        ("waiting", "between attempts", time.waiting_seconds),
+    ]
+    shares = (
+        (key, words, 100 * seconds / time.total_seconds) for key, words, seconds in parts if seconds > 0
+    )
+    return [(key, f"{share:.{int(share < 10)}f}% {words}", share) for key, words, share in shares]
+
+
+def _account(run: Run) -> list[str]:
+    lines = _table([ATTEMPT_HEADINGS, *map(attempt_row, run.attempts)]) if len(run.attempts) > 1 else []
+    if run.time:
+        parts = "; ".join(words for _, words, _ in time_parts(run.time))
+        lines.append(f"  time: {format_duration(run.time.total_seconds)}, of which {parts}")
+    return lines
+
+
 def tally(result: Result) -> str:
     counts = collections.Counter[str](check.status for _, check in result.checks())
-    words = {"FAIL": "failed", "PASS": "passed", "RECORD": "recorded", "N/A": "without a value"}
+    words = {
+        "FAIL": "failed",
+        "INCOMPLETE": "not finished",
+        "PASS": "passed",
+        "RECORD": "recorded",
+        "N/A": "without a value",
+    }
     text = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
     skipped = sum(run.status == "SKIPPED" for run in result.sweeps)
     return (text or "no checks") + (
@@ -46,7 +93,7 @@ def render(result: Result) -> str:
     sections = [_run(run) for run in (*result.stages, *result.sweeps)]
     if result.comparison:
         sections.append(_comparison(result.comparison))
-    failures = [f"  {run.name}: {check.name}: {describe(check)}" for run, check in result.failures()]
+    failures = [f"  {run.name}: {check.name}: {describe(check)}" for run, check in result.problems()]
     sections.append("\n".join([f"{result.verdict}: {tally(result)}", *failures]))
     return console.plain("\n\n".join(sections))
 
@@ -61,7 +108,8 @@ def _run(run: Run) -> str:
     rows = [[check.status, check.name, quantity(check), check.expected, check.detail] for check in run.checks]
     heading = f"{run.name} ({', '.join(facts(run))})" if facts(run) else run.name
     remarks = [f"  warning: {warning}" for warning in run.warnings] + [f"  log: {run.log}"] * bool(run.log)
-    return "\n".join([heading, *_table(rows), *remarks])
+    causes = [f"  {line}" for cause in run.causes for line in f"cause: {cause}".split("\n")]
+    return "\n".join([heading, *_table(rows), *_account(run), *causes, *remarks])
 
 
 def _comparison(comparison: Comparison) -> str:

@@ -47,8 +47,9 @@ def command(
 ) -> int:
     """Judge existing MaxText or Primus logs by CVS's metrics.
 
-    Each LOG is one run: a log or a metrics file (plain or gzip, - for stdin), or the folder of a `train` run
-    or of a bench. Needs no prefix. Exits with 1 on any FAIL.
+    Each LOG is one run: a log or a metrics file (plain or gzip, - for stdin), the folder of a `train` run
+    with all its ranks and attempts, or that of a bench. Needs no prefix.
+    Exits with 1 on any FAIL, and if a run has not finished.
     """
     from rocm_jax_install.bench import cvs_config, from_logs, outputs
     from rocm_jax_install.bench.result import FILE_NAME
