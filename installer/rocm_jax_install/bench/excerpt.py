@@ -8,25 +8,33 @@ _HEAD_LINES, _TAIL_LINES, _LINE_LENGTH = 300, 1200, 500
 
 
 class Excerpt:
+    """Give it a log in large blocks of whole lines. Of very long lines, the tail holds fewer."""
+
     def __init__(self) -> None:
         self.head: list[str] = []
-        self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
-        self._lines = 0
+        # The last block may be a single line, and the one before it short.
+        self._latest: collections.deque[bytes] = collections.deque(maxlen=3)
 
-    def add(self, block: str, count: int) -> None:
-        """`block` holds `count` whole lines."""
-        self._lines += count
-        if room := min(_HEAD_LINES - len(self.head), count):
-            *first, block = block.split("\n", room)
-            self.head += [line[: 2 * _LINE_LENGTH] for line in first]
-        last = block.rsplit("\n", _TAIL_LINES + 1)[-_TAIL_LINES - 1 : -1]
-        self.tail += [line[: 2 * _LINE_LENGTH] for line in last]
+    def add(self, block: bytes) -> None:
+        if room := _HEAD_LINES - len(self.head):
+            *first, block = block.split(b"\n", room)
+            self.head += _cut(first)
+        self._latest.append(block)
 
-    def __str__(self) -> str:
+    @property
+    def tail(self) -> list[str]:
+        return _cut(b"".join(self._latest).rsplit(b"\n", _TAIL_LINES + 1)[-_TAIL_LINES - 1 : -1])
+
+    def text(self, line_count: int) -> str:
         """The whole of a short log, or the two ends of a long one, without secrets."""
-        missing = self._lines - len(self.head) - len(self.tail)
-        gap = [f"[... {missing:,} lines left out ...]"] if missing else []
-        return "\n".join(map(_shortened, [*self.head, *gap, *self.tail]))
+        tail = self.tail
+        missing = line_count - len(self.head) - len(tail)
+        gap = [f"[... {missing:,} lines left out ...]"] if missing > 0 else []
+        return "\n".join(map(_shortened, [*self.head, *gap, *tail]))
+
+
+def _cut(lines: list[bytes]) -> list[str]:
+    return [line[: 4 * _LINE_LENGTH].decode(errors="replace") for line in lines]
 
 
 def _shortened(line: str) -> str:

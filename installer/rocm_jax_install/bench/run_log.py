@@ -7,20 +7,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import hyperscan
-import numpy as np
 
 from rocm_jax_install.bench import sweeps
 from rocm_jax_install.bench.excerpt import Excerpt
 from rocm_jax_install.bench.rules import ErrorPatterns, Rules
 from rocm_jax_install.bench.series import Series
 from rocm_jax_install.bench.step_picker import StepPicker
-from rocm_jax_install.bench.step_rows import lines_about_steps
+from rocm_jax_install.bench.step_rows import rows_and_lines
 from rocm_jax_install.logs.reading import split_prefix, strip_colours
 from rocm_jax_install.logs.steps import Evaluation, Step, parse_evaluation, parse_metrics_record, parse_step
 from rocm_jax_install.logs.verdict import Log, Verdict, judge
 
 # NumPy's cost for each call matters in smaller batches, and memory in larger ones.
-_BATCH = 2 << 20
+_BATCH = 1 << 20
+# Where a batch starts with this many step lines in a sample, all its lines are read in bulk.
+_SAMPLE, _MANY_STEPS = 1 << 14, 16
 _SETTING = re.compile(
     r"Config param (model_name|per_device_batch_size|max_target_length|quantization|dtype|steps|hardware)"
     r": ?(\S{0,100})"
@@ -33,6 +34,7 @@ _FACT_MARKS = (
     _SETTING.pattern.partition(":")[0] + ":",
     *("System Information: Jax", "Num_devices: ", "inished save in", "/jax/orbax/read"),
 )
+_FIGURE_MARKS = ("completed (step|profiler)", "Completed eval", "average loss after step", '"step"')
 # MaxText prints three decimals.
 _ENDS_IN_SHORT_LOSS = re.compile(r"(?:\b|eval_)loss[:=] ?\d*(?:\.\d{0,2})?$")
 _HAS_FULL_LOSS = re.compile(r"loss[:=] ?\d+\.\d{3}")
@@ -63,19 +65,19 @@ class RunLog:
         self._picker = picker = StepPicker(earlier or Series(rules), until)
         self._log, self._others, self._planned_steps = Log(source), others, planned_steps
 
-        for block, is_last_line in _batches(self._log.blocks()):
-            data = block.encode()
-            self.ends.add(block, int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))))
-            self._search(block, data)
-            if is_last_line and self._is_cut_off(strip_colours(block[:-1])):
+        for data, is_last_line in _batches(self._log.blocks()):
+            self.ends.add(data)
+            candidates = self._search(data)
+            if is_last_line and self._is_cut_off(strip_colours(data[:-1].decode())):
                 self._cut_off = True
                 continue
-            for found in lines_about_steps(data):
+            for found in rows_and_lines(candidates) if candidates else ():
                 if isinstance(found, str):
                     self._read_figures(found)
-                else:
+                elif len(found):
                     self._prints_full_loss = True
                     picker.take_rows(found)
+        self._log.read()
         picker.finish()
         self.series, self.lost = picker.series, picker.lost
         self.not_finite, self.last_step = picker.not_finite, picker.last_step
@@ -123,7 +125,7 @@ class RunLog:
 
     @property
     def excerpt(self) -> str:
-        return str(self.ends)
+        return self.ends.text(self._log.scan.lines)
 
     def _is_cut_off(self, line: str) -> bool:
         """The loss is the last figure that we use, so a line with a whole loss is whole enough."""
@@ -141,28 +143,29 @@ class RunLog:
         elif "completed step:" in line or '"learning/loss"' in line:
             self._damaged += 1
 
-    def _search(self, block: str, data: bytes) -> None:
-        """One pass finds the few lines that state a fact, and whether an error pattern may match."""
+    def _search(self, data: bytes) -> bytes:
+        """One pass for facts and error patterns. Returns the lines that may hold figures."""
+        all_lines = data.count(b"completed step", 0, _SAMPLE) >= _MANY_STEPS
+        marks = _FACT_MARKS if all_lines else _FACT_MARKS + _FIGURE_MARKS
         matches: list[tuple[int, int]] = []
-        database = _database(self._patterns.simple or ())
+        database = _database(marks, self._patterns.simple or ())
         database.scan(data, lambda number, _start, end, *_: matches.append((number, end)))
-        may_match = self._patterns.simple is None
-        for number, end in matches:
-            if number >= len(_FACT_MARKS):
-                may_match = True
-            else:
-                line = data[data.rfind(b"\n", 0, end) + 1 : data.find(b"\n", end)]
-                self._read_facts(strip_colours(line.decode()))
+        may_match = self._patterns.simple is None or any(number >= len(marks) for number, _ in matches)
         if may_match and not self.error:
-            self.error = self._patterns.search(strip_colours(block))
+            self.error = self._patterns.search(strip_colours(data.decode()))
+        facts = _lines_at(data, (end for number, end in matches if number < len(_FACT_MARKS)))
+        self._read_facts(strip_colours(facts.decode()))
+        if all_lines:
+            return data
+        return _lines_at(data, (end for number, end in matches if len(_FACT_MARKS) <= number < len(marks)))
 
-    def _read_facts(self, line: str) -> None:
+    def _read_facts(self, lines: str) -> None:
         for pattern in (_SETTING, _SYSTEM, _DEVICES):
-            self.settings.update(pattern.findall(line))
-        if saved := _SAVED.search(line):
-            self.save_seconds = float(saved[1])
-        if loaded := _LOADED.search(line):
-            self.load_seconds = max(self.load_seconds or 0.0, float(loaded[1]))
+            self.settings.update(pattern.findall(lines))
+        if saves := _SAVED.findall(lines):
+            self.save_seconds = float(saves[-1])
+        if loads := _LOADED.findall(lines):
+            self.load_seconds = max(self.load_seconds or 0.0, *map(float, loads))
 
 
 def figures_in(line: str) -> Step | Evaluation | None:
@@ -175,22 +178,32 @@ def figures_in(line: str) -> Step | Evaluation | None:
 
 
 @functools.cache
-def _database(error_patterns: tuple[str, ...]) -> hyperscan.Database:
+def _database(marks: tuple[str, ...], error_patterns: tuple[str, ...]) -> hyperscan.Database:
     once = hyperscan.HS_FLAG_CASELESS | hyperscan.HS_FLAG_SINGLEMATCH
-    database, expressions = hyperscan.Database(), [each.encode() for each in (*_FACT_MARKS, *error_patterns)]
-    flags = [0] * len(_FACT_MARKS) + [once] * len(error_patterns)
+    database, expressions = hyperscan.Database(), [each.encode() for each in (*marks, *error_patterns)]
+    flags = [0] * len(marks) + [once] * len(error_patterns)
     database.compile(expressions, ids=list(range(len(expressions))), flags=flags)
     return database
 
 
-def _batches(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """The text in larger blocks of whole lines. Its last line comes by itself, marked True."""
-    held: list[str] = []
+def _lines_at(data: bytes, offsets: Iterable[int]) -> bytes:
+    """The lines that hold these offsets, each once."""
+    lines, end = [], 0
+    for offset in sorted(offsets):
+        if offset >= end:
+            start, end = data.rfind(b"\n", 0, offset) + 1, data.find(b"\n", offset) + 1
+            lines.append(data[start:end])
+    return b"".join(lines)
+
+
+def _batches(blocks: Iterable[str]) -> Iterator[tuple[bytes, bool]]:
+    """The text in UTF-8, in larger blocks of whole lines. Its last line comes by itself, marked True."""
+    held: list[bytes] = []
     for block in blocks:
         if sum(map(len, held)) >= _BATCH:
-            yield "".join(held), False
+            yield b"".join(held), False
             held.clear()
-        held.append(block)
-    if rest := "".join(held):
-        start = rest.rfind("\n", 0, -1) + 1
+        held.append(block.encode())
+    if rest := b"".join(held):
+        start = rest.rfind(b"\n", 0, -1) + 1
         yield from ((rest[:start], False), (rest[start:], True))

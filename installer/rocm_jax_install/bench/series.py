@@ -19,7 +19,9 @@ TAIL = 10
 WARM_UP = 2
 # MAD's median leaves out the first ten steps, and needs three more.
 _SETTLING, _FEWEST_SETTLED = 10, 3
-_DISTINCT_VALUES, _MERGE_PERIOD = 20_000, 50_000
+_DISTINCT_VALUES, _MERGE_PERIOD = 20_000, 150_000
+# Of a double's 52. That leaves six decimal digits.
+_FIRST_DROPPED_BITS = 31
 _PLOTTED_POINTS = 1000
 
 
@@ -34,7 +36,7 @@ class Distribution:
         self._singles: list[float] = []
         self._batches: list[Rows] = []
         self._merged = 0
-        self._resolution = 0
+        self._dropped_bits = 0
 
     def add(self, value: float | None) -> None:
         if value is None or not math.isfinite(value):
@@ -77,13 +79,13 @@ class Distribution:
             self._counts = np.bincount(places, self._counts).astype(float)
             if len(self._values) <= _DISTINCT_VALUES:
                 return
-            self._resolution = max(self._resolution // 2, 1) if self._resolution else 1 << 22
+            self._dropped_bits = max(self._dropped_bits + 1, _FIRST_DROPPED_BITS)
 
     def _rounded(self, values: Rows) -> Rows:
-        if not self._resolution:
+        if not self._dropped_bits:
             return values
-        fractions, exponents = np.frexp(values)
-        return np.asarray(np.ldexp(np.round(fractions * self._resolution) / self._resolution, exponents))
+        unit = 1 << self._dropped_bits
+        return ((values.view(np.int64) + unit // 2) & -unit).view(np.float64)
 
 
 class Thinned(Generic[T]):

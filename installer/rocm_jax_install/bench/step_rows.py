@@ -22,7 +22,6 @@ from rocm_jax_install.logs.steps import Step, parse_step
 Rows: TypeAlias = NDArray[np.float64]
 STEP, SECONDS, LOSS, TFLOPS, TOKENS, RANK = range(6)
 
-_ZEROED = bytes.maketrans(b"123456789", b"000000000")
 _NUMBER = re.compile(rb"\d+(?:\.\d+)?")
 # Fewer lines than this are quicker one by one.
 FEWEST_ROWS = 12
@@ -36,82 +35,92 @@ def as_step(row: list[float]) -> Step:
     return Step(int(row[STEP]), row[SECONDS], row[LOSS], row[TFLOPS], tokens)
 
 
-def lines_about_steps(text: bytes) -> Iterator[Rows | str]:
-    """The lines that hold the word `step`, in order: ordinary step lines as rows, and the others as text."""
+def rows_and_lines(text: bytes) -> Iterator[Rows | str]:
+    """In order: ordinary step lines as rows, and as text the other lines that hold the word `step`."""
     data = np.frombuffer(text, np.uint8)
-    marks = np.flatnonzero((data[:-3] == ord("s")) & (data[3:] == ord("p")))
-    marks = marks[(data[marks + 1] == ord("t")) & (data[marks + 2] == ord("e"))]
-    if not len(marks):
-        return
-    breaks = np.concatenate(([-1], np.flatnonzero(data == ord("\n"))))
-    numbers: NDArray[np.intp] = np.asarray(np.searchsorted(breaks, marks))
-    numbers = numbers[np.diff(numbers, prepend=-1) > 0]
-    starts, ends = breaks[numbers - 1] + 1, breaks[numbers]
-
+    ends = np.flatnonzero(data == ord("\n"))
+    starts = np.concatenate(([0], ends + 1))[:-1]
     rows, lengths = np.full((len(starts), RANK + 1), np.nan), ends - starts
     counts = np.bincount(np.minimum(lengths, _LONGEST_LINE))[:_LONGEST_LINE]
     for length in np.flatnonzero(counts >= FEWEST_ROWS):
-        places = np.flatnonzero(lengths == length)
-        _read_alike(sliding_window_view(data, length)[starts[places]], places, rows)
+        numbers = np.flatnonzero(lengths == length)
+        _read_alike(sliding_window_view(data, length)[starts[numbers]], numbers, rows)
 
-    done = 0
-    others = np.flatnonzero(np.isnan(rows[:, STEP]))
-    for place, start, end in zip(
-        others.tolist(), starts[others].tolist(), ends[others].tolist(), strict=True
-    ):
-        if place > done:
-            yield rows[done:place]
-        yield text[start:end].decode()
-        done = place + 1
-    if done < len(rows):
-        yield rows[done:]
+    is_read = ~np.isnan(rows[:, STEP])
+    if is_read.all():
+        yield rows
+        return
+    rows, rows_before, done = rows[is_read], is_read.cumsum(), 0
+    for before, start, end in np.column_stack((rows_before, starts, ends))[~is_read].tolist():
+        if text.find(b"step", start, end) >= 0:
+            if before > done:
+                yield rows[done:before]
+            yield text[start:end].decode()
+            done = before
+    yield rows[done:]
 
 
 @dataclass(frozen=True)
-class _Figure:
-    place: int
+class _Figures:
+    """The digits of the figures in one layout: their columns and worth, figure after figure."""
+
     columns: list[int]
-    decimals: int
+    weights: Rows
+    # For each figure: its first digit in `columns`, its place in a row, and what to divide it by.
+    starts: list[int]
+    places: list[int]
+    divisors: Rows
+
+    def read(self, digits: NDArray[np.uint8]) -> Rows:
+        rows = np.zeros((RANK + 1, len(digits)))
+        rows[TOKENS] = np.nan
+        rows[self.places] = (
+            np.add.reduceat(digits.T[self.columns] * self.weights, self.starts) / self.divisors
+        )
+        return rows.T
 
 
-def _read_alike(lines: NDArray[np.uint8], places: NDArray[np.intp], rows: Rows) -> None:
-    """Fill in the `rows` at `places` from `lines`, which have one length, a layout at a time."""
-    misses = 0
-    while len(lines) >= FEWEST_ROWS and misses < _MOST_MISSES:
-        layout = lines[0].tobytes().translate(_ZEROED)
-        lowest = np.frombuffer(layout, np.uint8)
-        digits = lines - lowest
-        fits = (digits <= (lowest == ord("0")) * np.uint8(9)).all(axis=1)
-        if np.count_nonzero(fits) < FEWEST_ROWS:
+def _read_alike(lines: NDArray[np.uint8], numbers: NDArray[np.intp], rows: Rows) -> None:
+    """Fill in the `rows` at `numbers` from `lines`, which have one length, a layout at a time."""
+    digits = lines - np.uint8(ord("0"))
+    digits *= (digits < 10).view(np.uint8)
+    lines -= digits
+    left, misses = np.arange(len(lines)), 0
+    while len(left) >= FEWEST_ROWS and misses < _MOST_MISSES:
+        fits = (lines == lines[0]).all(axis=1)
+        alike = left[fits]
+        if len(alike) < FEWEST_ROWS:
             misses += 1
-        elif figures := _figures_of(layout):
-            digits, read = digits if fits.all() else digits[fits], places[fits]
-            rows[read, RANK] = 0
-            for figure in figures:
-                weights: NDArray[np.int64] = 10 ** np.arange(len(figure.columns) - 1, -1, -1)
-                rows[read, figure.place] = digits[:, figure.columns] @ weights / 10**figure.decimals
-        lines, places = lines[~fits], places[~fits]
+        elif figures := _figures_of(lines[0].tobytes()):
+            rows[numbers[alike]] = figures.read(digits if len(alike) == len(digits) else digits[alike])
+        lines, left = lines[~fits], left[~fits]
 
 
 @functools.lru_cache(maxsize=2048)
-def _figures_of(layout: bytes) -> list[_Figure]:
-    """Where lines of this layout have their figures. Empty if they are not ordinary step lines."""
+def _figures_of(layout: bytes) -> _Figures | None:
+    """`layout` is a line with every digit made 0. None if it is not that of an ordinary step line."""
     zeros = _parsed(layout)
     if not zeros or any(zeros) or None in (zeros[SECONDS], zeros[LOSS], zeros[TFLOPS]):
-        return []
-    figures = []
+        return None
+    columns: list[int] = []
+    weights, starts, places, divisors = [], [], [], []
     for number in _NUMBER.finditer(layout):
+        # The figure that changes with this number is the one that it stands for.
         ones = number[0].replace(b"0", b"1")
         probed = _parsed(layout[: number.start()] + ones + layout[number.end() :])
         if not probed:
-            return []
-        columns = [column for column in range(*number.span()) if layout[column] != ord(".")]
+            return None
+        own = [column for column in range(*number.span()) if layout[column] != ord(".")]
         for place in itertools.compress(range(len(probed)), probed):
             # A sign makes a figure differ from its digits.
-            if probed[place] != float(ones) or len(columns) > _MOST_DIGITS:
-                return []
-            figures.append(_Figure(place, columns, len(ones.partition(b".")[2])))
-    return figures
+            if probed[place] != float(ones) or len(own) > _MOST_DIGITS:
+                return None
+            starts.append(len(columns))
+            places.append(place)
+            divisors.append([10.0 ** len(ones.partition(b".")[2])])
+            columns += own
+            weights += [[10.0**power] for power in reversed(range(len(own)))]
+    return _Figures(columns, np.array(weights), starts, places, np.array(divisors))
 
 
 def _parsed(layout: bytes) -> list[float | None] | None:
