@@ -52,7 +52,7 @@ def training_check(result):
 
 @pytest.mark.parametrize(
     ("ending", "verdict", "words"),
-    [(GPU_FAULT, "FAIL", "GPU"), (TIME_LIMIT, "FAIL", "time limit"), ("", "INCOMPLETE", "step 4 of 10")],
+    [(GPU_FAULT, "FAIL", "GPU"), (TIME_LIMIT, "FAIL", "TIME LIMIT"), ("", "INCOMPLETE", "step 4 of 10")],
     ids=["fault", "time limit", "killed"],
 )
 def test_a_run_that_stops_short_passes_nowhere(tmp_path, ending, verdict, words):
@@ -126,7 +126,7 @@ def test_an_older_folder_has_only_its_logs_to_go_by(restarted):
         ("unfinished", 5),
         ("finished", 0),
     ]
-    assert "time limit" in sweep["attempts"][0]["reason"]
+    assert "TIME LIMIT" in sweep["attempts"][0]["reason"]
     assert (sweep["steps"], sweep["time"]["total_seconds"], sweep["time"]["waiting_seconds"]) == (
         100,
         480,
