@@ -114,6 +114,7 @@ def cluster_file(**parts):
     ("text", "words"),
     [
         ("node01,8\n", "line 1: 8 is a number"),
+        ("// rack 1\n" + cluster_file(), "line 1, column 1: this is not JSON"),
         ("10.0.0.1 node01\n", "one node or two"),
         ("".join(f"r{rack}n[0001-9999]\n" for rack in range(30)), "more than 10000 hosts"),
         (cluster_file(node_dict={f"n{number}": {} for number in range(10_001)}), "more than 10000 hosts"),
@@ -133,7 +134,7 @@ def test_a_bad_file_of_hosts_is_explained(run, tmp_path, text, words):
 
 
 def test_a_cluster_files_values_are_what_libraries_read(run, tmp_path):
-    variables = {"NCCL_IB_DISABLE": False, "NCCL_IB_GID_INDEX": 3}
+    variables = {"NCCL_IB_DISABLE": False, "NCCL_IB_GID_INDEX": 3.0}
     (tmp_path / "hosts").write_text(cluster_file(env_vars=variables, user_name="me"))
     done = run("--hosts", tmp_path / "hosts", "--dry-run", "true")
     assert {"NCCL_IB_DISABLE=0", "NCCL_IB_GID_INDEX=3"} <= set(done.stdout.split())

@@ -14,6 +14,7 @@ checkout, ruleset, *folders = sys.argv[1:]
 sys.path.insert(0, checkout)
 logging.disable()
 
+from mlperf_logging.package_checker.seed_checker import SeedChecker  # noqa: E402
 from mlperf_logging.rcp_checker import rcp_checker  # noqa: E402
 from mlperf_logging.result_summarizer import result_summarizer  # noqa: E402
 
@@ -30,5 +31,5 @@ for folder in folders:
         except (KeyError, FileNotFoundError):
             # Logs of the open division need not hold what this check reads.
             rcp = None
-    counted = {os.path.basename(path): each for path, each in times.items()}
-    print(json.dumps({"folder": folder, "minutes": minutes, "runs": counted, "rcp": rcp}), flush=True)
+        seeds_differ = SeedChecker(ruleset).check_seeds(list(times))
+    print(json.dumps({"minutes": minutes, "rcp": rcp, "seeds differ": seeds_differ}), flush=True)

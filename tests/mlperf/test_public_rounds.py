@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.mlperf import scoring
 from rocm_jax_install.mlperf.benchmarks import BENCHMARKS
 
@@ -19,6 +20,14 @@ CHECKER = os.environ.get("RJI_TEST_MLPERF_LOGGING")
 ROUNDS = [Path(each) for each in os.environ.get("RJI_TEST_MLPERF_RESULTS", "").split(":") if each]
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHECKER, reason="RJI_TEST_MLPERF_LOGGING is not set")]
+
+
+def has_a_run_twice(folder):
+    try:
+        scoring.score(folder, None)
+    except BadInput as problem:
+        return "are the same run" in problem.summary
+    return False
 
 
 def test_the_numbers_of_runs_are_the_checkers(monkeypatch):
@@ -42,10 +51,10 @@ def test_every_score_and_factor_is_the_checkers(cpu_prefix, results):
     lines = subprocess.check_output([*official, CHECKER, ruleset, *folders], text=True).splitlines()
     theirs, ours = {}, {}
     for folder, answer in zip(folders, map(json.loads, lines), strict=True):
-        theirs[f"{folder} minutes"], ours[f"{folder} minutes"] = (
-            answer["minutes"],
-            scoring.score(folder, None).minutes,
-        )
+        if not answer["seeds differ"] and has_a_run_twice(folder):
+            continue
+        theirs[f"{folder} minutes"] = answer["minutes"]
+        ours[f"{folder} minutes"] = scoring.score(folder, None).minutes
         if answer["rcp"]:
             theirs[f"{folder} factor"] = answer["rcp"]["factor"] if answer["rcp"]["passed"] else None
             ours[f"{folder} factor"] = scoring.score(folder, references).scaling_factor

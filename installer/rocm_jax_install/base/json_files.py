@@ -90,8 +90,8 @@ def warn_of_unknown_keys(data: Collection[str], known: Collection[str], path: Pa
 
 
 def variable_value(value: object) -> str:
-    """A JSON value as an environment variable. RCCL and HIP read switches as numbers."""
-    if isinstance(value, bool):
+    """A JSON value as an environment variable. RCCL and HIP read switches and counts as whole numbers."""
+    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
         return str(int(value))
     if isinstance(value, str | int | float):
         return str(value)

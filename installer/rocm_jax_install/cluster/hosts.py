@@ -86,7 +86,8 @@ def _named(text: str) -> Nodes:
     path = Path(os.path.expanduser(text))
     if os.path.exists(path) and not path.is_dir():
         content = read_text(path)
-        return _cluster_file(path, content) if content.lstrip().startswith("{") else _hostfile(path, content)
+        is_json = content.lstrip().startswith("{") or '"node_dict"' in content
+        return _cluster_file(path, content) if is_json else _hostfile(path, content)
     if "/" in text or text.endswith((".json", ".txt")):
         raise BadInput(f"--hosts: there is no file {path}", hint=_FORMS)
     return _over_ssh(list(map(Host, expand(text, "--hosts"))), "--hosts")
