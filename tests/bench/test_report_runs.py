@@ -139,6 +139,12 @@ def test_a_restarts_warm_up_does_not_count_as_speed(tmp_path):
     assert run("report", tmp_path, "--json").json["metrics"][metrics.TOKENS] == 1000
 
 
+def test_a_step_that_no_attempt_logged_is_named(tmp_path):
+    folder_of(tmp_path, {"rank-0.log.1": steps(0, 49), "rank-0.log": steps(51, 99)})
+    first, _ = run("report", tmp_path, "--json").json["sweeps"][0]["attempts"]
+    assert first["reason"].endswith("step 50 is in the checkpoint, but in no log")
+
+
 def test_attempts_are_ordered_by_number(tmp_path):
     logs = {f"rank-0.log.{n + 1}": steps(8 * n, 8 * n + 8) for n in range(12)}
     sweep = run("report", folder_of(tmp_path, logs | {"rank-0.log": steps(96, 99)}), "--json").json["sweeps"][

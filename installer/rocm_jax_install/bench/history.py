@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import math
 import os
 import re
@@ -86,11 +87,24 @@ def read(attempts: Sequence[AttemptLogs], rules: Rules) -> History:
         summaries.append(_summary(index + 1, attempt, log, firsts[index], kept, is_latest=is_latest))
         lost.append(list(log.lost))
     series.finish()
+    _note_unlogged_steps(summaries)
     log.settings, log.not_finite = settings, not_finite
     log.verdict = _verdict_of_run(log, summaries)
     restarts = [(each.number, each.first_step) for each in summaries[1:] if each.first_step is not None]
     curve = replace(series.curve(), restarts=restarts, lost=[steps for steps in lost if steps])
     return History(log, summaries, _time_spent(summaries, series), curve)
+
+
+def _note_unlogged_steps(attempts: Sequence[AttemptSummary]) -> None:
+    """MaxText logs a step during the next, so an attempt that saves and stops never logs its last."""
+    trained = [each for each in attempts if each.last_step is not None]
+    for attempt, following in itertools.pairwise(trained):
+        first, last = (attempt.last_step or 0) + 1, (following.first_step or 0) - 1
+        if first <= last:
+            which = f"step {first:,} is" if first == last else f"steps {first:,} to {last:,} are"
+            attempt.reason = "; ".join(
+                filter(None, [attempt.reason, f"{which} in the checkpoint, but in no log"])
+            )
 
 
 def _first_step(attempt: AttemptLogs) -> int | None:
@@ -113,7 +127,7 @@ def _summary(
     if record and record.ending:
         ending, reason = str(record.ending), record.reason
     elif record and is_latest and log.verdict.status != "failed":
-        ending, reason = "running", "or its launcher was killed"
+        ending, reason = "running", "running, or its launcher was killed"
     else:
         ending, reason = _ENDINGS[log.verdict.status], log.verdict.reason
     started = ended = first_step_at = None

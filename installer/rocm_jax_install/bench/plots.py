@@ -101,5 +101,5 @@ def _draw_speed(axes: "Axes", curve: Curve, metrics: Metrics) -> None:
         axes.axhline(
             median, color=_ORANGE, linestyle="--", linewidth=1, label=f"steady {format_number(median)}"
         )
-        # A warm-up step can be off by a factor of twenty, and would flatten the rest.
-        axes.set_ylim(0, 1.15 * max([median, *speeds[WARM_UP:]]))
+        # A step during warm-up or after a save can be off by a factor of twenty, and would flatten the rest.
+        axes.set_ylim(0, 1.15 * min(max([median, *speeds[WARM_UP:]]), 3 * median))

@@ -12,6 +12,8 @@ from rocm_jax_install.logs.steps import Evaluation, Step
 
 # Ranks that share a file wait for each other at every step, so their lines lie no further apart.
 _RANK_SKEW = 2
+# After a restore, MaxText times the third step far too short as well.
+_RESTART_WARM_UP = WARM_UP + 1
 
 
 class StepPicker:
@@ -91,7 +93,7 @@ class StepPicker:
 
     @property
     def _warming_up(self) -> bool:
-        return self.series.count + self.lost.count - self._earlier.count < WARM_UP
+        return self.series.count + self.lost.count - self._earlier.count < _RESTART_WARM_UP
 
     def _take_at_once(self, rows: Rows) -> bool:
         """Take rows that merely go on, with repeats and higher ranks among them. False: they do more."""

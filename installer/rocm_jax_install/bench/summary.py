@@ -38,7 +38,7 @@ ATTEMPT_HEADINGS = ["Attempt", "Started", "Lasted", "First step after", "Steps",
 
 
 def attempt_row(attempt: AttemptSummary) -> list[str]:
-    started, ended = attempt.started, attempt.ended
+    started, ended, reason = attempt.started, attempt.ended, attempt.reason or ""
     trained = attempt.first_step is not None and attempt.last_step is not None
     return [
         str(attempt.number),
@@ -47,7 +47,9 @@ def attempt_row(attempt: AttemptSummary) -> list[str]:
         "-" if attempt.startup_seconds is None else format_duration(attempt.startup_seconds),
         f"{attempt.first_step:,} to {attempt.last_step:,}" if trained else "none",
         f"{attempt.steps_lost:,}",
-        ": ".join(filter(None, (attempt.ending, attempt.reason))),
+        reason
+        if reason.lower().startswith(attempt.ending)
+        else ": ".join(filter(None, (attempt.ending, reason))),
     ]
 
 

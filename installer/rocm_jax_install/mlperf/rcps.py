@@ -49,7 +49,9 @@ def trimmed(values: Sequence[float], dropped: int) -> list[float]:
 
 def read_references(path: Path, benchmark: str, dropped: int) -> list[Reference]:
     records = validate(dict[str, _Record], read_object(path), path).values()
-    ours = [record for record in records if record.benchmark == benchmark]
+    # Training 3.1's references abbreviate the name.
+    names = {benchmark, "sd"} if benchmark == "stable_diffusion" else {benchmark}
+    ours = [record for record in records if record.benchmark in names]
     if not ours:
         others = ", ".join(sorted({record.benchmark for record in records})) or "nothing"
         raise BadInput(f"{path} has references for {others}, but the logs are of {benchmark}")
