@@ -57,7 +57,9 @@ def test_signatures_name_only_what_exists():
     for each in by_id.values():
         named = {*each.needs, *each.unless, *each.after, *each.during.values(), each.until or each.id}
         assert named <= by_id.keys()
-        values = dict.fromkeys(["install", "step", "planned", *re.compile(each.pattern).groupindex], "")
+        values = dict.fromkeys(
+            ["install", "step", "planned", "first", "last", *re.compile(each.pattern).groupindex], ""
+        )
         for worded in (each, *map(by_id.get, each.during.values())):
             assert each.role == "context" or (
                 worded.title.format_map(values) and worded.fix.format_map(values)
@@ -201,3 +203,14 @@ def test_bad_input_is_named(tmp_path):
 def test_closed_standard_input_is_bad_input():
     closed = ["sh", "-c", 'exec "$@" <&-', "sh"]
     assert "standard input: it is closed" in run("explain", "-", wrapper=closed, expect=2).stderr
+
+
+def test_a_status_code_without_advice_is_still_named():
+    (finding,) = explain_lines(["INTERNAL: Failed to record event: hipError_t(400)"])
+    assert finding.title == "The cause is unknown; HIP reported hipErrorInvalidHandle"
+
+
+def test_no_public_failure_is_called_healthy_and_no_healthy_run_failed():
+    parts = re.split(r"(?m)^=== (.*)\n", (LOGS / "scored.txt").read_text())
+    found = {label: ids(*text.splitlines()) for label, text in zip(parts[1::2], parts[2::2], strict=True)}
+    assert [label for label in found if bool(found[label]) == ("| healthy" in label)] == []

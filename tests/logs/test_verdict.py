@@ -177,6 +177,11 @@ def test_a_loss_of_zero_is_a_warning_unless_one_synthetic_batch_was_learnt(verdi
     assert ids(verdict("Config param dataset_type: DatasetType.HF", *gradual).warnings) == ["memorised"]
 
 
+def test_a_loss_that_ends_far_above_its_start_is_a_warning(verdict):
+    assert "from 2 to 31" in verdict(*steps(4), *steps(4, 9, loss="31.000")).warnings[0].title
+    assert verdict(*steps(4), *steps(4, 6, loss="31.000"), *steps(6, 9, loss="2.500")).warnings == []
+
+
 @pytest.mark.parametrize("name", ["maxtext-healthy", "maxtext-checkpoints", "primus-gpu-job-on-cpu"])
 def test_a_healthy_run_shows_no_fault_at_any_moment(name):
     lines = [line for line in sample(name) if "Config param" not in line or "param steps" in line]

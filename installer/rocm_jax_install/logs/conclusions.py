@@ -1,5 +1,6 @@
 """Reasons from the course of a run's logs: which of the lines that a scan kept explain how it ended."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -8,11 +9,13 @@ from rocm_jax_install.logs.findings import LogFinding, merged
 from rocm_jax_install.logs.scan import ErrorLine, Scan, Sighting
 from rocm_jax_install.logs.signatures import Signature, catalogue
 from rocm_jax_install.logs.sources import Log
+from rocm_jax_install.logs.status_codes import name_for_number
 from rocm_jax_install.logs.steps import Moment
 
 _LONGEST_EVIDENCE, _MOST_QUOTED = 400, 6
 # Ranks wait for each other at every step, so their step lines lie no further apart.
 _RANK_SKEW = 2
+_DIVERGED_BY = 5.0
 # In lines: how near the end an unknown error must be, and how near to each other the lines of one failure.
 _NEAR_THE_END = {"exception": 300, "plain": 300, "weak": 3}
 _SAME_FAILURE, _SAME_BURST = 60, 10
@@ -27,6 +30,7 @@ def conclude(logs: Sequence[Log], planned_steps: int | None) -> list[LogFinding]
         # Some launchers print steps on one rank only. Another rank's steps then prove that this one started.
         started = trained and not log.scan.last_step
         findings += _in_one_log(log, facts, started)
+        findings += _divergence(log)
     # When one rank names the cause, the others' unknown errors are its echo.
     explained = {each.file for each in findings if each.role == "cause" and not each.survived}
     findings = [each for each in findings if each.id != "unknown" or not explained - {each.file}]
@@ -129,7 +133,7 @@ def _unknown_error(log: Log, symptoms: Sequence[Sighting], started: bool) -> Log
         burst.insert(0, error)
     main = next((each for each in reversed(errors) if each.kind == "exception"), burst[0])
     quoted = [main, *(each for each in burst if each.moment.line > main.moment.line)]
-    finding = _unknown(log, main.moment, [each.whole for each in quoted], main.rank)
+    finding = _unknown(log, main.moment, [each.whole for each in (*quoted, *burst)], main.rank)
     lines = list(dict.fromkeys(_evidence(each.message.strip()) for each in quoted))[:_MOST_QUOTED]
     return replace(finding, evidence=lines[0], traceback=lines if lines[1:] else ())
 
@@ -141,6 +145,15 @@ def _is_final(error: ErrorLine, scan: Scan, started: bool) -> bool:
     follows_the_last_step = error.moment.step and error.kind != "weak"
     window = _NEAR_THE_END["weak" if started else error.kind]
     return bool(follows_the_last_step or scan.last_message_line - error.moment.line < window)
+
+
+def _divergence(log: Log) -> list[LogFinding]:
+    """A loss that ends far above where it began. One that is not finite has a signature."""
+    first, last = (step.loss if step else None for step in (log.scan.first_step, log.scan.last_step))
+    if first is None or last is None or not max(2 * first, first + _DIVERGED_BY) < last < math.inf:
+        return []
+    values = {"first": f"{first:g}", "last": f"{last:g}"}
+    return [_finding(catalogue()["diverged"], log, Moment(log.scan.last_step_line), values)]
 
 
 def _silent_ranks(logs: Sequence[Log], findings: Sequence[LogFinding]) -> list[LogFinding]:
@@ -193,8 +206,9 @@ def _last_line_of(scan: Scan, id: str) -> int:
 
 def _unknown(log: Log, moment: Moment, lines: Sequence[str], rank: int | None) -> LogFinding:
     finding = _finding(catalogue()["unknown"], log, moment, {}, rank)
-    if component := catalogue().component(*lines):
-        title = f"The cause is unknown; {component.name} reported this error"
+    code = name_for_number(lines[0])
+    if component := catalogue().component(code, *lines):
+        title = f"The cause is unknown; {component.name} reported{code or ' this error'}"
         return replace(finding, title=title, fix=component.fix, component=component.name)
     return finding
 

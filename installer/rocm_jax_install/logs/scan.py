@@ -195,7 +195,7 @@ class Scan:
 
     def _record(self, match: Match, rank: int | None, moment: Moment, warned: bool) -> None:
         signature = match.signature
-        if signature.id == "zero-loss" and not _fell_suddenly(moment.step):
+        if signature.id == "zero-loss" and not _fell_suddenly(moment.step, self.first_step):
             signature = self._catalogue["memorised"]
         key = (signature.id, signature.title.format_map(match.values))
         if key not in self.sightings:
@@ -227,9 +227,9 @@ def _step_in(line: str) -> tuple[int | None, Step | None]:
     return rank, record if isinstance(record, Step) else None
 
 
-def _fell_suddenly(before: Step | None) -> bool:
+def _fell_suddenly(before: Step | None, first: Step | None) -> bool:
     """A model that learns one batch by heart reaches a loss of 0.000 too, but by small steps."""
-    return before is None or (before.loss or 0) > 0.5
+    return (before.loss or 0) > 0.5 if before else bool(first and first.step <= 1)
 
 
 def _fits(signature: Signature, traceback: Traceback | None) -> bool:

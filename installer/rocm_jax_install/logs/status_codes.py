@@ -1,4 +1,4 @@
-"""Names the HIP and HSA status codes that a log gives only as numbers."""
+"""Names the HIP, HSA, rocBLAS and hipBLAS status codes that a log gives only as numbers."""
 
 import re
 
@@ -33,25 +33,60 @@ _HSA = """
 4120:INVALID_CODE_SYMBOL 4121:INVALID_EXECUTABLE_SYMBOL 4128:INVALID_FILE 4129:INVALID_CODE_OBJECT_READER
 4130:INVALID_CACHE 4131:INVALID_WAVEFRONT 4132:INVALID_SIGNAL_GROUP 4133:INVALID_RUNTIME_STATE 4134:FATAL
 """
-_HIP_NAMES = dict(pair.split(":") for pair in _HIP.split())
-_HSA_NAMES = dict(pair.split(":") for pair in _HSA.split())
+# From rocblas-types.h and hipblas.h.
+_ROCBLAS = """
+1:invalid_handle 2:not_implemented 3:invalid_pointer 4:invalid_size 5:memory_error 6:internal_error
+11:invalid_value 13:check_numerics_fail 14:excluded_from_build 15:arch_mismatch
+"""
+_HIPBLAS = """
+1:NOT_INITIALIZED 2:ALLOC_FAILED 3:INVALID_VALUE 4:MAPPING_ERROR 5:EXECUTION_FAILED 6:INTERNAL_ERROR
+7:NOT_SUPPORTED 8:ARCH_MISMATCH
+"""
 
 # One of these is in every line that the patterns below match. RCCL says "Cuda" for HIP.
-TEXTS = ("hipError", "HIP", "Hip ", "hip error", "ROCm error", "Cuda failure", "HSA", "hsa_", "hsa api")
-_HIP_CODE = re.compile(
-    r"(?:hipError_t\(|hipError ?[=:(]? ?|(?:HIP|Hip|hip|ROCm) (?:runtime )?(?:[Ee]rror|failure)|Cuda failure)"
-    r"(?: code)?[ :=(#]*(?:'[^']{0,80}' ?\()?(\d{1,4})\b(?![.:]\d)|\bHIP_ERROR_([A-Z][a-z]\w+)"
+TEXTS = (
+    "hipError",
+    "HIP",
+    "Hip ",
+    "hip error",
+    "ROCm error",
+    "Cuda failure",
+    "HSA",
+    "hsa_",
+    "aborting with",
+    "BLAS",
 )
-_HSA_CODE = re.compile(
-    r"\b(?:HSA|hsa)[_ ].{0,80}?(?:code|status|returned|[Ee]rror|failed with)[ :=(]+(0x[\da-fA-F]+|\d{2,4})\b"
+_SAYS_CODE = (
+    r".{0,80}?(?:code|status|returned|[Ee]rror|failed with)[ :=(]+(0x[\da-fA-F]+|\d{1,4})\b(?![.:]\d)"
 )
+# For each library: how its names begin, the pattern that finds a number, and its codes.
+_LIBRARIES = (
+    (
+        "hipError",
+        r"(?:hipError_t\(|hipError ?[=:(]? ?|(?:HIP|Hip|hip|ROCm) (?:runtime )?(?:[Ee]rror|failure)"
+        r"|Cuda failure)(?: code)?[ :=(#]*(?:'[^']{0,80}' ?\()?(\d{1,4})\b(?![.:]\d)",
+        _HIP,
+    ),
+    ("HSA_STATUS_ERROR_", r"(?:\b(?:HSA|hsa)[_ ]|Queue.{0,20} aborting )" + _SAYS_CODE, _HSA),
+    ("rocblas_status_", r"\brocBLAS\b" + _SAYS_CODE, _ROCBLAS),
+    ("HIPBLAS_STATUS_", r"\b(?:hipBLAS|HIPBLAS)(?:L[Tt])?\b" + _SAYS_CODE, _HIPBLAS),
+)
+_TABLES = [
+    (prefix, re.compile(pattern), dict(pair.split(":") for pair in codes.split()))
+    for prefix, pattern, codes in _LIBRARIES
+]
+_XLA_SPELLING = re.compile(r"HIP_ERROR_([A-Z][a-z]\w+)")
 
 
 def name_for_number(message: str) -> str:
     """The name to append to a message with a bare status code: " hipErrorNoDevice" for 100. Else nothing."""
-    if (code := _HIP_CODE.search(message)) and (name := code[2] or _HIP_NAMES.get(code[1])):
-        return f" hipError{name}"
-    code = None if "HSA_STATUS_" in message else _HSA_CODE.search(message)
-    if code and (name := _HSA_NAMES.get(str(int(code[1], 16 if "x" in code[1] else 10)))):
-        return f" HSA_STATUS_ERROR_{name}"
+    if not any(text in message for text in TEXTS):
+        return ""
+    if spelt := _XLA_SPELLING.search(message):
+        return f" hipError{spelt[1]}"
+    for prefix, pattern, names in _TABLES:
+        code = pattern.search(message)
+        name = code and names.get(str(int(code[1], 16 if "x" in code[1] else 10)))
+        if name and prefix + name not in message:
+            return f" {prefix}{name}"
     return ""
