@@ -1,5 +1,6 @@
 """Reasons from the course of a run's logs: which of the lines that a scan kept explain how it ended."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -8,11 +9,13 @@ from rocm_jax_install.logs.findings import LogFinding, merged
 from rocm_jax_install.logs.scan import ErrorLine, Scan, Sighting
 from rocm_jax_install.logs.signatures import Signature, catalogue
 from rocm_jax_install.logs.sources import Log
+from rocm_jax_install.logs.status_codes import name_for_number
 from rocm_jax_install.logs.steps import Moment
 
 _LONGEST_EVIDENCE, _MOST_QUOTED = 400, 6
 # Ranks wait for each other at every step, so their step lines lie no further apart.
 _RANK_SKEW = 2
+_DIVERGED_BY = 5.0
 # In lines: how near the end an unknown error must be, and how near to each other the lines of one failure.
 _NEAR_THE_END = {"exception": 300, "plain": 300, "weak": 3}
 _SAME_FAILURE, _SAME_BURST = 60, 10
@@ -27,6 +30,7 @@ def conclude(logs: Sequence[Log], planned_steps: int | None) -> list[LogFinding]
         # Some launchers print steps on one rank only. Another rank's steps then prove that this one started.
         started = trained and not log.scan.last_step
         findings += _in_one_log(log, facts, started)
+        findings += _divergence(log)
     # When one rank names the cause, the others' unknown errors are its echo.
     explained = {each.file for each in findings if each.role == "cause" and not each.survived}
     findings = [each for each in findings if each.id != "unknown" or not explained - {each.file}]
@@ -35,7 +39,7 @@ def conclude(logs: Sequence[Log], planned_steps: int | None) -> list[LogFinding]
     signatures = [catalogue()[each.id] for each in findings if not each.is_warning]
     if all(each.lasting for each in signatures) and not (trained and signatures):
         findings += _missing_end(logs, facts, planned_steps)
-    return merged(findings)
+    return merged([*findings, *_silent_ranks(logs, findings)])
 
 
 def _in_one_log(log: Log, facts: set[str], started: bool) -> list[LogFinding]:
@@ -63,9 +67,7 @@ def _sighted(log: Log, facts: set[str], started: bool) -> Iterator[tuple[Sightin
             continue
         if any(0 < _last_line_of(log.scan, id) < seen.line for id in signature.after):
             continue
-        survived = _trained_after(log.scan, seen.moment, seen.ranks)
-        survived |= started and (signature.lead or seen.only_warned)
-        survived &= not signature.lasting and signature.role != "warning"
+        survived = _survived(seen, log.scan, started)
         if signature.fatal and survived:
             continue
         if seen.moment.phase and seen.moment.phase in signature.during:
@@ -74,11 +76,24 @@ def _sighted(log: Log, facts: set[str], started: bool) -> Iterator[tuple[Sightin
         evidence = _evidence(seen.message.strip(), seen.signature.text)
         finding = replace(finding, line=seen.line, evidence=evidence, count=seen.count, survived=survived)
         # The moment is that of the last repeat, which says little about a line that training outlived.
-        yield seen, replace(finding, phase=None, step=None) if _outlived(seen, log.scan) else finding
+        outlived = finding.is_warning or signature.lasting
+        yield seen, replace(finding, phase=None, step=None) if outlived else finding
 
 
-def _outlived(seen: Sighting, scan: Scan) -> bool:
-    return seen.signature.lasting or seen.signature.role == "warning" or scan.last_step_line > seen.last_line
+def _survived(seen: Sighting, scan: Scan, started: bool) -> bool:
+    if seen.signature.lasting or seen.signature.role == "warning":
+        return False
+    last, planned = scan.last_step, scan.planned_steps
+    finished = bool(last and planned and last.step >= planned - 1)
+    if seen.signature.lead or seen.only_warned:
+        return started or finished or _trained_after(scan, seen.moment, seen.ranks)
+    # MaxText logs each step one step late, so one more line can follow what ended the run.
+    stopped, before = "Training stopped" in seen.message, seen.moment.step
+    if last and before and last.step == before.step + 1 and not finished and (planned or stopped):
+        return False
+    if stopped and last == scan.first_step:
+        return False
+    return _trained_after(scan, seen.moment, seen.ranks)
 
 
 def _unknown_traceback(log: Log, causes: Sequence[Sighting]) -> LogFinding | None:
@@ -118,7 +133,7 @@ def _unknown_error(log: Log, symptoms: Sequence[Sighting], started: bool) -> Log
         burst.insert(0, error)
     main = next((each for each in reversed(errors) if each.kind == "exception"), burst[0])
     quoted = [main, *(each for each in burst if each.moment.line > main.moment.line)]
-    finding = _unknown(log, main.moment, [each.whole for each in quoted], main.rank)
+    finding = _unknown(log, main.moment, [each.whole for each in (*quoted, *burst)], main.rank)
     lines = list(dict.fromkeys(_evidence(each.message.strip()) for each in quoted))[:_MOST_QUOTED]
     return replace(finding, evidence=lines[0], traceback=lines if lines[1:] else ())
 
@@ -130,6 +145,25 @@ def _is_final(error: ErrorLine, scan: Scan, started: bool) -> bool:
     follows_the_last_step = error.moment.step and error.kind != "weak"
     window = _NEAR_THE_END["weak" if started else error.kind]
     return bool(follows_the_last_step or scan.last_message_line - error.moment.line < window)
+
+
+def _divergence(log: Log) -> list[LogFinding]:
+    """A loss that ends far above where it began. One that is not finite has a signature."""
+    first, last = (step.loss if step else None for step in (log.scan.first_step, log.scan.last_step))
+    if first is None or last is None or not max(2 * first, first + _DIVERGED_BY) < last < math.inf:
+        return []
+    values = {"first": f"{first:g}", "last": f"{last:g}"}
+    return [_finding(catalogue()["diverged"], log, Moment(log.scan.last_step_line), values)]
+
+
+def _silent_ranks(logs: Sequence[Log], findings: Sequence[LogFinding]) -> list[LogFinding]:
+    """When most ranks only say that they miss another, the one that says nothing is the one to look at."""
+    live = [each for each in findings if not each.is_warning]
+    if any(each.role != "symptom" for each in live) or all(each.id != "peer-lost" for each in live):
+        return []
+    speaking = {rank for each in live for rank in each.ranks}
+    silent = {log.rank: log for log in logs if log.rank is not None and log.rank not in speaking}
+    return [_at_the_end("silent-rank", log, {}) for log in silent.values() if len(silent) <= len(speaking)]
 
 
 def _missing_end(logs: Sequence[Log], facts: set[str], planned_steps: int | None) -> list[LogFinding]:
@@ -147,13 +181,12 @@ def _missing_end(logs: Sequence[Log], facts: set[str], planned_steps: int | None
         ended = [log for log, step in last_steps.items() if step == earliest < planned_steps - 1]
     else:
         return []
-    return [
-        replace(
-            _finding(catalogue()[id], log, Moment(log.scan.last_message_line, None, log.scan.phase), values),
-            evidence=_evidence(log.scan.last_message),
-        )
-        for log in ended
-    ]
+    return [_at_the_end(id, log, values) for log in ended]
+
+
+def _at_the_end(id: str, log: Log, values: dict[str, str]) -> LogFinding:
+    finding = _finding(catalogue()[id], log, Moment(log.scan.last_message_line, None, log.scan.phase), values)
+    return replace(finding, evidence=_evidence(log.scan.last_message))
 
 
 def _trained_after(scan: Scan, moment: Moment, ranks: set[int]) -> bool:
@@ -173,8 +206,9 @@ def _last_line_of(scan: Scan, id: str) -> int:
 
 def _unknown(log: Log, moment: Moment, lines: Sequence[str], rank: int | None) -> LogFinding:
     finding = _finding(catalogue()["unknown"], log, moment, {}, rank)
-    if component := catalogue().component(*lines):
-        title = f"The cause is unknown; {component.name} reported this error"
+    code = name_for_number(lines[0])
+    if component := catalogue().component(code, *lines):
+        title = f"The cause is unknown; {component.name} reported{code or ' this error'}"
         return replace(finding, title=title, fix=component.fix, component=component.name)
     return finding
 
