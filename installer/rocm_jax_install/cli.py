@@ -103,6 +103,9 @@ def _run() -> int:
         return _report(BadInput(error.format_message(), hint="--help lists the options."))
     except OSError as error:
         return _report(from_os_error(error))
+    except RecursionError:
+        # The JSON, TOML and YAML parsers all recurse, and have no error of their own for it.
+        return _report(BadInput("A file is nested too deeply to be read", hint="Check the files you named."))
     except Interrupted as stop:
         console.say(f"Stopped by {signal.Signals(stop.signal_number).name}.")
         return 128 + stop.signal_number

@@ -187,6 +187,12 @@ def test_output_that_cannot_be_written_is_an_error(run, tmp_path, shell, cause):
     assert f"error: Cannot write to standard output: {cause}" in done.stderr
 
 
+def test_any_file_that_is_nested_too_deeply_is_bad_input(cpu_prefix, tmp_path):
+    (tmp_path / "installed.json").write_text('{"a":' * 100_000)
+    done = cli.run("audit", "--prefix", cpu_prefix, "--against", tmp_path / "installed.json", expect=2)
+    assert "nested too deeply" in done.stderr
+
+
 def test_a_closed_pipe_is_harmless(run):
     wrapper = ["bash", "-o", "pipefail", "-c", '"$@" | true', "bash"]
     assert run("--nodes=2", "--sbatch", "true", wrapper=wrapper).stderr == ""

@@ -1,7 +1,7 @@
 """`score` against MLCommons' own code, on every result of a public round.
 
 RJI_TEST_MLPERF_LOGGING names a checkout of mlcommons/logging, and RJI_TEST_MLPERF_RESULTS one or more of
-mlcommons/training_results_vX.Y (4.0 or later), separated by colons and with their names kept. MLCommons'
+mlcommons/training_results_vX.Y (3.1 or later), separated by colons and with their names kept. MLCommons'
 code runs in the cpu release's Python, which has its needs. A round takes some minutes.
 """
 

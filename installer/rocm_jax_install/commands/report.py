@@ -45,7 +45,7 @@ def command(
     perf_csv: Path | None,
     as_json: bool,
 ) -> int:
-    """Judge existing MaxText or Primus logs by CVS's metrics.
+    """Judge existing MaxText or Primus logs, and write a report.
 
     Each LOG is one run: a log or a metrics file (plain or gzip, - for stdin), the folder of a `train` run
     with all its ranks and attempts, or that of a bench. Needs no prefix.

@@ -51,7 +51,7 @@ def _describe(score: "Score") -> str:
     summary = [["Benchmark", score.benchmark]]
     if score.mean_minutes is not None:
         counted = sum(run.counted for run in score.runs)
-        summary.append([f"Mean of {counted} runs", f"{score.mean_minutes:.4f} minutes"])
+        summary.append([f"Mean of {counted} run{'s' * (counted != 1)}", f"{score.mean_minutes:.4f} minutes"])
     if rcp := score.rcp:
         summary.append(["RCP check", f"{'PASS' if rcp.passed else 'FAIL'}, {rcp.reason}"])
         if rcp.reference_mean is not None:
