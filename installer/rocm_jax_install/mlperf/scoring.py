@@ -3,54 +3,23 @@
 import math
 import re
 import statistics
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveFloat, ValidationError
+from pydantic import PositiveFloat
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.json_files import Block, read_object, validate
-from rocm_jax_install.logs.reading import read_blocks, strip_colours
+from rocm_jax_install.logs.reading import read_blocks
 from rocm_jax_install.mlperf import rcps
-
-_MARK = ":::MLLOG"
-# From mlperf_logging/rcp_checker/rcp_checker.py, for Training 5.0.
-_RUNS_NEEDED = {
-    **dict.fromkeys(("bert", "dlrm_dcnv2", "gnn", "llama2_70b_lora", "rgat", "rnnt", "stable_diffusion"), 10),
-    **dict.fromkeys(("maskrcnn", "resnet", "retinanet", "ssd"), 5),
-    "gpt3": 3,
-    "unet3d": 40,
-}
-_FEWEST_RUNS = 3
-_DROPPED_AT_EACH_END = {"unet3d": 4}
-_LOSS_TARGETS = {"llama2_70b_lora": 0.925}
-
-
-class _Event(Block):
-    time_ms: float
-    key: str
-    value: Any = None
-    metadata: dict[str, Any] | None = None
+from rocm_jax_install.mlperf.benchmarks import BENCHMARKS, UNKNOWN
+from rocm_jax_install.mlperf.result_log import MARK, Run, read_run
 
 
 class _Scaling(Block):
     scaling_factor: PositiveFloat
-
-
-@dataclass
-class Run:
-    file: str
-    benchmark: str | None = None
-    batch_size: int | None = None
-    started_ms: float | None = None
-    minutes: float | None = None
-    samples: float | None = None
-    converged: bool = False
-    note: str = "did not converge: the log has no run_stop"
-    counted: bool = False
 
 
 @dataclass
@@ -67,18 +36,20 @@ class Score:
 
 def score(folder: Path, rcp_file: Path | None) -> Score:
     """The score, or the `problem` that leaves these runs without one."""
-    runs = [_read_run(path) for path in _result_files(folder)]
+    runs = [read_run(path) for path in _result_files(folder)]
     benchmark = _agreed(folder, "benchmark", {run.file: run.benchmark for run in runs})
     if benchmark is None:
         raise BadInput(f"No log in {folder} has a submission_benchmark event")
     batch_size = _agreed(folder, "global batch size", {run.file: run.batch_size for run in runs})
     needed = _check_count(folder, benchmark, runs)
-    dropped = _DROPPED_AT_EACH_END.get(benchmark, 1)
+    rules = BENCHMARKS.get(benchmark, UNKNOWN)
+    dropped = rules.dropped
     result = Score(benchmark, runs)
 
     lost = [run.file for run in runs if not run.converged]
     if len(lost) > dropped:
-        result.problem = f"{len(lost)} runs did not converge ({', '.join(lost)}); the rules allow {dropped}"
+        which = f"{len(lost)} runs did not converge or are not valid ({', '.join(lost)})"
+        result.problem = f"{which}; the rules allow {dropped}"
         return result
     by_time = sorted(runs, key=lambda run: run.minutes or 0.0 if run.converged else math.inf)
     for place, run in enumerate(by_time):
@@ -94,8 +65,10 @@ def score(folder: Path, rcp_file: Path | None) -> Score:
     else:
         if batch_size is None:
             raise BadInput(f"No log in {folder} has a global_batch_size event, which the RCP check needs")
+        rcp_file = rcp_file / f"rcps_{benchmark}.json" if rcp_file.is_dir() else rcp_file
         references = rcps.read_references(rcp_file, benchmark, dropped)
-        result.rcp = rcps.check(references, batch_size, _mean_samples(folder, runs, dropped), needed)
+        samples = _mean_samples(folder, runs, dropped)
+        result.rcp = rcps.check(references, batch_size, samples, needed, rules.allowance)
         if result.rcp.factor is None:
             result.problem = f"the RCP check failed: {result.rcp.reason}"
             return result
@@ -115,7 +88,7 @@ def _result_files(folder: Path) -> list[Path]:
     found = found or [
         path
         for path in files
-        if path.name.endswith((".log", ".log.gz")) and any(_MARK in block for block in read_blocks(path))
+        if path.name.endswith((".log", ".log.gz")) and any(MARK in block for block in read_blocks(path))
     ]
     if not found:
         deeper = sorted({str(path.parent) for path in folder.glob("*/result_*.txt")})
@@ -124,52 +97,6 @@ def _result_files(folder: Path) -> list[Path]:
             hint=f"There are some in {', '.join(deeper)}." if deeper else None,
         )
     return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
-
-
-def _events(path: Path) -> Iterator[_Event]:
-    lines_before = 0
-    for block in read_blocks(path):
-        if _MARK in block:
-            for number, line in enumerate(strip_colours(block).split("\n"), lines_before + 1):
-                if _MARK not in line:
-                    continue
-                text = line.rpartition(_MARK)[2]
-                try:
-                    yield _Event.model_validate_json(text[: text.rfind("}") + 1])
-                except ValidationError:
-                    console.warn(f"{path}, line {number}: skipped an event that is cut off or damaged")
-        lines_before += block.count("\n")
-
-
-def _read_run(path: Path) -> Run:
-    run, last_loss, empty = Run(path.name), None, True
-    for event in _events(path):
-        empty, details = False, event.metadata or {}
-        if event.key == "submission_benchmark":
-            run.benchmark = str(event.value)
-        elif event.key == "global_batch_size" and str(event.value).isdecimal():
-            run.batch_size = int(event.value)
-        elif event.key == "run_start":
-            if run.minutes is not None:
-                raise BadInput(f"{path} holds more than one run", hint="Keep each run in a file of its own.")
-            run.started_ms = event.time_ms if run.started_ms is None else run.started_ms
-        elif event.key in ("eval_accuracy", "eval_error") and run.minutes is None:
-            names = ["samples_count", "epoch_num"][:: 1 if run.benchmark == "llama2_70b_lora" else -1]
-            counts = (details.get(name) for name in names)
-            run.samples = next((count for count in counts if isinstance(count, int | float)), None)
-            last_loss = event.value if isinstance(event.value, int | float) else None
-        elif event.key == "run_stop" and run.minutes is None:
-            if run.started_ms is None or event.time_ms <= run.started_ms:
-                raise BadInput(f"{path} has a run_stop with no run_start before it")
-            run.minutes = (event.time_ms - run.started_ms) / 60_000
-            run.converged = details.get("status") == "success"
-            run.note = "" if run.converged else f"did not converge: status {details.get('status')}"
-    if empty:
-        raise BadInput(f"{path} has no {_MARK} lines, so it is not an MLPerf result log")
-    target = _LOSS_TARGETS.get(run.benchmark or "")
-    if run.converged and target and last_loss is not None and not last_loss <= target:
-        run.converged, run.note = False, f"did not converge: loss {last_loss:.4f}, target {target}"
-    return run
 
 
 def _agreed(folder: Path, what: str, values: dict[str, Any]) -> Any:
@@ -185,15 +112,17 @@ def _agreed(folder: Path, what: str, values: dict[str, Any]) -> Any:
 
 def _check_count(folder: Path, benchmark: str, runs: list[Run]) -> int:
     """The number of runs that the benchmark asks for."""
-    seen: dict[tuple[float | None, float | None], str] = {}
+    seen: dict[tuple[float | None, float | None], Run] = {}
     for run in runs:
-        twin = seen.setdefault((run.started_ms, run.minutes), run.file)
-        if run.minutes and twin != run.file:
-            raise BadInput(f"In {folder}, {run.file} and {twin} are the same run")
-    needed = _RUNS_NEEDED.get(benchmark)
-    if len(runs) < (needed or _FEWEST_RUNS):
+        twin = seen.setdefault((run.started_ms, run.minutes), run)
+        if run.minutes and twin is not run:
+            if twin.seed == run.seed:
+                raise BadInput(f"In {folder}, {run.file} and {twin.file} are the same run")
+            console.warn(f"in {folder}, {run.file} and {twin.file} start and stop at the same instants")
+    needed = BENCHMARKS[benchmark].runs if benchmark in BENCHMARKS else None
+    if len(runs) < (needed or UNKNOWN.runs):
         raise BadInput(
-            f"{folder} has too few runs: {len(runs)}, where {benchmark} needs {needed or _FEWEST_RUNS}",
+            f"{folder} has too few runs: {len(runs)}, where {benchmark} needs {needed or UNKNOWN.runs}",
             details=[f"{run.file}: {run.note or f'{run.minutes:.2f} minutes'}" for run in runs],
         )
     if needed is None:
@@ -204,11 +133,6 @@ def _check_count(folder: Path, benchmark: str, runs: list[Run]) -> int:
 
 
 def _mean_samples(folder: Path, runs: list[Run], dropped: int) -> float:
-    if runs[0].benchmark == "stable_diffusion":
-        raise BadInput(
-            "The RCP check does not cover stable_diffusion, which converges on two metrics",
-            hint="Let MLCommons' checker write scaling.json, and leave out --rcps.",
-        )
     for run in runs:
         if run.converged and not run.samples:
             raise BadInput(f"{folder / run.file} has no eval_accuracy event with a sample count")
