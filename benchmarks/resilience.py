@@ -24,14 +24,14 @@ MINUTES = 8
 
 
 class Job:
-    def __init__(self, lab, prefix, name, steps):
+    def __init__(self, lab, prefix, name, steps, minutes):
         self.lab, self.folder, self.output = lab, lab.folder / name, lab.folder / f"{name}.out"
         self.checkpoints, self.newest = self.folder / "output/llama2-7b/checkpoints", -1
         script = cli.run(
             *("train", "llama2-7b", "--tiny", f"steps={steps}", f"checkpoint_period={steps // 10}"),
             *("--data", lab.folder / "help.jsonl", "--tokenizer", "openai-community/gpt2"),
             *("--prefix", prefix, "--output", self.folder, "--nodes", 2, "--restarts", 5, "--sbatch"),
-            f"--slurm=--partition=all --time={MINUTES} --output={self.output}",
+            f"--slurm=--partition=all --time={minutes} --output={self.output}",
             env={name: value for name, value in os.environ.items() if name.startswith("HF_")},
             cwd=lab.folder,
         )
@@ -108,9 +108,9 @@ def main(prefix, steps=200, folder=None):
     with tempfile.TemporaryDirectory() as temporary, Lab(Path(folder or temporary), conf=SLURM) as lab:
         rows = (json.dumps({"text": text}) + "\n" for text in pydoc_data.topics.topics.values())
         (lab.folder / "help.jsonl").write_text("".join(rows))
-        rough = Job(lab, prefix, "disturbed", steps)
+        rough = Job(lab, prefix, "disturbed", steps, MINUTES)
         times = disturb(rough)
-        calm = Job(lab, prefix, "undisturbed", steps)
+        calm = Job(lab, prefix, "undisturbed", steps, 4 * MINUTES)
         calm.finish()
 
         print("| Fault | Ending | Last step | Resumed from | On | To the next attempt | To its first step |")
@@ -133,7 +133,7 @@ def main(prefix, steps=200, folder=None):
         print(f"\n{len(got)} of {steps} steps, {again} done twice. Largest difference of a loss: {gap:.2g}.")
         print(f"Each rank ends at the same place in the data: {same_places}.")
         endings = [each["ending"] for each in rough.attempts]
-        as_planned = endings == ["time-limit", "failed", "node-lost", "finished"]
+        as_planned = endings == ["time-limit", "failed", "node-lost", "finished"] and len(calm.attempts) == 1
         return 0 if as_planned and sorted(got) == list(range(steps)) and gap < 1e-4 and same_places else 1
 
 

@@ -1,5 +1,6 @@
 """What `train` makes of configs and options, and what it refuses, by the real MaxText's own validation."""
 
+import json
 import re
 
 import pytest
@@ -90,6 +91,22 @@ def test_a_model_or_checkpoints_that_cannot_fit_give_warnings(train):
     # 405.85 billion parameters of four bytes, and two moments.
     assert "Warning: The weights and the optimiser alone need about 4.9 TB" in text
     assert "checkpoints of about 4.9 TB each will not fit" in text
+
+
+def test_on_gpus_the_mesh_is_per_node_and_the_weights_must_fit(cpu_prefix, tmp_path):
+    """The cpu release's MaxText, in a prefix whose record says ROCm."""
+    generation = tmp_path / "generations/1"
+    generation.mkdir(parents=True)
+    for name in ("venv", "env.sh"):
+        (generation / name).symlink_to((cpu_prefix / name).resolve())
+    record = json.loads((cpu_prefix / "installed.json").read_text())
+    (generation / "installed.json").write_text(json.dumps({**record, "platform": "rocm"}))
+    (tmp_path / "current").symlink_to(generation)
+    words = ["train", "llama3.1-405b", "--prefix", tmp_path, "--nodes=4", "--gpus-per-node=8", "--dry-run"]
+    assert "about 608.8 GB on each GPU" in cli.run(*words).stdout
+    assert "Warning" not in cli.run(*words, "dcn_fsdp_parallelism=-1", "dcn_data_parallelism=1").stdout
+    refusal = cli.run(*words, "ici_fsdp_parallelism=32", expect=2).stderr
+    assert "cannot make 8, the number of devices of each node" in refusal
 
 
 def test_batch_script_fixes_the_folder_and_may_be_requeued(train, tmp_path):

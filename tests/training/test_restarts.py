@@ -263,6 +263,18 @@ def test_nodes_that_do_not_share_the_checkpoints_folder_start_nothing(lab, site)
     assert not run.attempts
 
 
+def test_under_ssh_a_lost_node_is_waited_for(lab, run):
+    words = [*run.words, *lab.hosts("node[1,3]"), "--restarts", 1, *ENDLESS]
+    running = lab.start(*words, env={"ROCM_JAX_NODE_TIMEOUT": 5})
+    running.wait_for(lambda: run.trains(1))
+    lab.shell("ip link set to-node3 down")
+    running.wait_for(lambda: "trying again" in running.output)
+    lab.shell("ip link set to-node3 up; ip neighbour flush all; ip -n node3 neighbour flush all")
+    goes_on_after(run, "node-lost")
+    os.kill(launcher_of(running), signal.SIGINT)
+    assert running.wait(60) == 130
+
+
 # Last, as Slurm takes a while to trust the node again.
 def test_a_lost_node_is_replaced(lab, run, submit):
     submit("--slurm=--partition=all")

@@ -129,7 +129,11 @@ def capacity_warnings(
                 f"on each GPU, and {'these have' if known else 'none has more than'} {format_size(memory)}. "
                 "Shard them over more nodes, with dcn_fsdp_parallelism=-1 dcn_data_parallelism=1."
             )
-    elif is_local and on_device > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    elif (
+        is_local
+        and not recipe.on_gpus
+        and on_device > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    ):
         warnings.append(
             f"The weights and the optimiser alone need about {format_size(on_device)}, and this machine has "
             f"{format_size(memory)}. --tiny shrinks the model."

@@ -15,6 +15,7 @@ from rocm_jax_install.training.watch import Stopper, Watch
 
 _FINDINGS_SHOWN = 2
 _TAIL_LINES = 12
+_KILLED = 128 + signal.SIGKILL
 _INTERRUPTIONS = {
     "time-limit": "The job reached its time limit",
     "preempted": "The job was preempted",
@@ -52,13 +53,10 @@ def _failed(kind: EndingKind, ending: Ending, verdict: Verdict, log: Path, retry
             tail = file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
         details = [f"| {line[:300]}" for line in tail]
     failure = Failure(ending.summary, details=details, hint=f"Its whole log is {log}")
-    return End(
-        kind,
-        failure,
-        ending.node,
-        retry_helps,
-        next((each.title for each in findings if each.role == "cause"), None),
-    )
+    # What the other ranks say of one that was lost or killed is only its effect.
+    is_outside = ending.fault == "lost" or ending.code == _KILLED
+    causes = (each.title for each in findings if each.known and not is_outside)
+    return End(kind, failure, ending.node, retry_helps, next(causes, None))
 
 
 def conclude(
@@ -90,7 +88,7 @@ def conclude(
         if "run out of training data" in why:
             return _out_of_data(nodes[rank], verdict)
         # A rank that was killed is the cause of the others' stop, and not its effect.
-        if not failed or (failed.fault is None and failed.code != 128 + signal.SIGKILL):
+        if not failed or (failed.fault is None and failed.code != _KILLED):
             failed = Ending(nodes[rank], 1, f"stopped training early: {why[:300]}")
     if not failed:
         how = (
