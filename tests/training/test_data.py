@@ -15,7 +15,7 @@ import pytest
 
 import cli
 from clusters import without_network
-from sites import Running
+from sites import Running, wait_for
 
 pytestmark = pytest.mark.xdist_group("cpu")
 TEXTS = ["One, with é and ☃.", "Two\nlines.", "Three " * 50]
@@ -174,9 +174,9 @@ def test_real_text_goes_on_after_ctrl_c_as_if_nothing_had_happened(cpu_prefix, t
     words += ["learning_rate_schedule_steps=500", "--output"]
     in_folder = ["env", "--chdir", str(tmp_path), *cli.PROGRAM]
     running = Running([*in_folder, *words, "stopped", "steps=500"], cli.environment(HUB), tmp_path / "log")
-    running.wait_for(lambda: "step    2 " in running.output)
+    wait_for(lambda: "step    2 " in running.output or running.poll() is not None, "the first steps", 600)
     running.send_signal(signal.SIGINT)
-    assert running.wait(300) == 130
+    assert running.wait(300) == 130, running.output
     saved = int(re.search(r"The last checkpoint is of step (\d+)", running.output)[1])
     assert saved > 2
 
