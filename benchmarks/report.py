@@ -64,11 +64,11 @@ KINDS = {
 
 
 def timed(command):
-    """The output, the seconds on the clock, and the peak memory in MB."""
+    """The output, the seconds on the clock and of CPU, and the peak memory in MB."""
     env = os.environ | {"PYTHONPATH": str(ROOT / "installer")}
-    done = subprocess.run(["time", "--format=%e %M", *command], env=env, capture_output=True, text=True)
-    seconds, kibibytes = done.stderr.split()[-2:]
-    return done.stdout, float(seconds), int(kibibytes) * 1024 / 1e6
+    done = subprocess.run(["time", "--format=%e %U %S %M", *command], env=env, capture_output=True, text=True)
+    seconds, user, system, kibibytes = map(float, done.stderr.split()[-4:])
+    return done.stdout, seconds, user + system, kibibytes * 1024 / 1e6
 
 
 def main():
@@ -77,14 +77,14 @@ def main():
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as out:
             steps = write(Path(folder), size)
             logs = sorted(Path(folder).iterdir())
-            _, floor, _ = timed([*GREP, *logs])
+            _, floor, floor_cpu, _ = timed([*GREP, *logs])
             source = folder if len(logs) > 1 else logs[0]
             command = [sys.executable, "-m", "rocm_jax_install", "report", source, "--out", out, "--json"]
-            output, seconds, megabytes = timed(command)
+            output, seconds, cpu, megabytes = timed(command)
             assert json.loads(output)["sweeps"][0]["steps"] == steps, output
             print(
-                f"{name}: {steps:,} steps, {seconds:.1f} s, {megabytes:.0f} MB; "
-                f"grep {floor:.2f} s, so {seconds / floor:.1f} times as long",
+                f"{name}: {steps:,} steps, {seconds:.1f} s ({cpu:.1f} s of CPU), {megabytes:.0f} MB; "
+                f"grep {floor:.2f} s ({floor_cpu:.2f}); ratio {seconds / floor:.1f} ({cpu / floor_cpu:.1f})",
                 flush=True,
             )
 

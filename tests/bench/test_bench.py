@@ -172,7 +172,7 @@ def test_one_failure_spares_the_other_sweeps(bench, tmp_path):
     found = failures(result)
     assert "error pattern `resource` matched: RESOURCE_EXHAUSTED" in found["oom", "training"]
     assert found["nan", "finite loss"] == "the loss is nan at step 3"
-    assert "after step 2, short of step 13" in found["early-exit", "training"]
+    assert "ends at step 2 of 14" in found["early-exit", "training"]
     assert ("lost-gpu", "devices") in found
     assert bench.rows == [(fault, "SUCCESS" if fault == "none" else "FAILURE") for fault in faults]
     # Judged again from its folder, it gives the same answers.

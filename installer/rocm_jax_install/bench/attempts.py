@@ -25,7 +25,7 @@ from rocm_jax_install.training import launch as launcher
 KEPT = ": kept from the earlier run"
 _RECORD = "finished.json"
 # Time for a crashing rank to finish its traceback before it is stopped.
-_LAST_WORDS_SECONDS = 1.0
+_TRACEBACK_SECONDS = 1.0
 
 
 class Attempt(Versioned):
@@ -49,15 +49,15 @@ class _Watch:
     def __init__(self, patterns: ErrorPatterns) -> None:
         self._patterns = patterns
         self._objected = False
-        self.last_steps: dict[int, int] = {}
+        self.stepped: set[int] = set()
 
     def take(self, node: Node, line: str) -> str | None:
-        if step := parse_step(line):
-            self.last_steps[node.rank] = step.step
+        if parse_step(line):
+            self.stepped.add(node.rank)
         if self._objected or not (error := self._patterns.search(line)):
             return None
         self._objected = True
-        time.sleep(_LAST_WORDS_SECONDS)
+        time.sleep(_TRACEBACK_SECONDS)
         return f"was stopped: {error}"
 
 
@@ -76,7 +76,7 @@ class Trainer:
         return self.allocation.enter_context(launcher_for(self.plan.nodes, self.user).allocate())
 
     def _fingerprint(self, launch: Launch) -> str:
-        """Everything that makes it another measurement, without the secrets."""
+        """A hash of everything that would change the measurement, apart from secrets."""
         training, nodes = launch.training, self.plan.nodes
         tables = (training.overrides, training.variables, nodes.variables, nodes.file_variables)
         return files.key_of(
@@ -96,7 +96,7 @@ class Trainer:
         )
 
     def finished(self, launch: Launch) -> Attempt | None:
-        """An earlier attempt at this very training that went through."""
+        """The record of an earlier, successful run with the same settings."""
         path = launch.within(self.folder).folder / _RECORD
         if not path.exists():
             return None
@@ -107,7 +107,7 @@ class Trainer:
         return attempt if attempt.log and (self.folder / attempt.log).exists() else None
 
     def forget(self, launch: Launch) -> None:
-        """With its output too: MaxText would go on from a checkpoint that an earlier attempt left."""
+        """Remove a run's record and its output, or MaxText would resume from an earlier checkpoint."""
         for stale in (_RECORD, "output"):
             files.remove(launch.within(self.folder).folder / stale)
 
@@ -125,7 +125,7 @@ class Trainer:
         units = gpus[0].compute_units if gpus else None
         attempt = Attempt(
             fingerprint=fingerprint,
-            failure=_cause(outcome) if outcome.failure else _unfinished(launch, outcome, watch),
+            failure=_cause(outcome) if outcome.failure else _silent_node(outcome, watch),
             log=str(outcome.logs[0].relative_to(self.folder)),
             failed_log=_failed_log(outcome, self.folder),
             seconds=outcome.seconds,
@@ -154,21 +154,17 @@ def _cause(outcome: launcher.TrainingResult) -> str:
     titles = [line for line in details if not line.startswith((" ", "|"))]
     fixes = [line.strip() for line in details if line.strip().startswith("fix:")]
     evidence = [*titles[:1], *fixes[:1]] or [line.removeprefix("| ") for line in details[-1:]]
-    return "; ".join(part.rstrip(".") for part in (outcome.failure.summary, *evidence))
+    summary = outcome.failure.summary
+    return "; ".join(
+        part.rstrip(".") for part in (summary, *(each for each in evidence if each not in summary))
+    )
 
 
 def _failed_log(outcome: launcher.TrainingResult, folder: Path) -> str | None:
     return str(outcome.failed_log.relative_to(folder)) if outcome.failed_log else None
 
 
-def _unfinished(launch: Launch, outcome: launcher.TrainingResult, watch: _Watch) -> str | None:
-    """As in CVS, a run is complete once every node has logged its last step."""
-    final = (launch.steps or 0) - 1
-    for node in outcome.nodes:
-        last = watch.last_steps.get(node.rank)
-        # Primus need not show every rank's lines.
-        if last is None and outcome.recipe.route == "direct":
-            return f"{node} logged no step"
-        if last is not None and last < final:
-            return f"{node} ended after step {last}, short of step {final}"
-    return None
+def _silent_node(outcome: launcher.TrainingResult, watch: _Watch) -> str | None:
+    """As in CVS, every node must log its steps. Primus need not show every rank's lines."""
+    silent = [node for node in outcome.nodes if node.rank not in watch.stepped]
+    return f"{silent[0]} logged no step" if silent and outcome.recipe.route == "direct" else None
