@@ -62,22 +62,15 @@ def rows_and_lines(text: bytes) -> Iterator[Rows | str]:
 
 @dataclass(frozen=True)
 class _Figures:
-    """The digits of the figures in one layout: their columns and worth, figure after figure."""
+    """The columns that hold the digits of one layout's figures, and what each digit adds to each figure."""
 
     columns: list[int]
     weights: Rows
-    # For each figure: its first digit in `columns`, its place in a row, and what to divide it by.
-    starts: list[int]
-    places: list[int]
+    # Dividing last keeps the sums whole, and so exact. NaN for a figure that the layout lacks.
     divisors: Rows
 
     def read(self, digits: NDArray[np.uint8]) -> Rows:
-        rows = np.zeros((RANK + 1, len(digits)))
-        rows[TOKENS] = np.nan
-        rows[self.places] = (
-            np.add.reduceat(digits.T[self.columns] * self.weights, self.starts) / self.divisors
-        )
-        return rows.T
+        return digits.take(self.columns, axis=1).astype(float) @ self.weights / self.divisors
 
 
 def _read_alike(lines: NDArray[np.uint8], numbers: NDArray[np.intp], rows: Rows) -> None:
@@ -102,8 +95,8 @@ def _figures_of(layout: bytes) -> _Figures | None:
     zeros = _parsed(layout)
     if not zeros or any(zeros) or None in (zeros[SECONDS], zeros[LOSS], zeros[TFLOPS]):
         return None
-    columns: list[int] = []
-    weights, starts, places, divisors = [], [], [], []
+    weights, divisors = np.zeros((len(layout), RANK + 1)), np.ones(RANK + 1)
+    divisors[TOKENS] = np.nan
     for number in _NUMBER.finditer(layout):
         # The figure that changes with this number is the one that it stands for.
         ones = number[0].replace(b"0", b"1")
@@ -115,12 +108,10 @@ def _figures_of(layout: bytes) -> _Figures | None:
             # A sign makes a figure differ from its digits.
             if probed[place] != float(ones) or len(own) > _MOST_DIGITS:
                 return None
-            starts.append(len(columns))
-            places.append(place)
-            divisors.append([10.0 ** len(ones.partition(b".")[2])])
-            columns += own
-            weights += [[10.0**power] for power in reversed(range(len(own)))]
-    return _Figures(columns, np.array(weights), starts, places, np.array(divisors))
+            weights[own, place] = [10**power for power in reversed(range(len(own)))]
+            divisors[place] = 10 ** len(ones.partition(b".")[2])
+    columns = np.flatnonzero(weights.any(axis=1))
+    return _Figures(columns.tolist(), weights[columns], divisors)
 
 
 def _parsed(layout: bytes) -> list[float | None] | None:
