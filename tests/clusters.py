@@ -64,9 +64,10 @@ class Lab(contextlib.ExitStack):
     """Commands run on its login node. node3 sees neither the installer nor anything under `private`.
 
     With `gpus`, node1 and node2 have eight MI300X each. `gres` is Slurm's name for them, if it knows them.
+    `conf` has further lines for slurm.conf.
     """
 
-    def __init__(self, folder, *, gpus=False, gres=None):
+    def __init__(self, folder, *, gpus=False, gres=None, conf=""):
         super().__init__()
         if absent := [name for name in _PROGRAMS if not shutil.which(name, path=_SEARCH)]:
             pytest.skip(f"needs {', '.join(absent)}; see .ci/packages/cluster.txt")
@@ -78,6 +79,8 @@ class Lab(contextlib.ExitStack):
         for name, text in {"slurm.conf": SLURM_CONF, "sshd_config": SSHD_CONFIG, "ssh": SSH_CONFIG}.items():
             known = f"Gres={gres}:8" if gres else ""
             (folder / name).write_text(text.format(lab=folder, scripts=SCRIPTS, gres=known))
+        with (folder / "slurm.conf").open("a") as file:
+            file.write(conf)
         if gpus:
             (folder / "machine").symlink_to(with_gpus(folder)[-1])
         if gres:
@@ -142,6 +145,14 @@ class Lab(contextlib.ExitStack):
             (job, node, len(gpus.split(",")) * bool(gpus), int(cpus)) for job, node, gpus, cpus in rows
         )
 
+    def trainers(self):
+        """The id of each rank's training process, in the lab, by its rank."""
+        script = (
+            "for p in /proc/[0-9]*; do if grep -qz '/start[.]py$' $p/cmdline; then "
+            "echo $(tr '\\0' '\\n' <$p/environ | sed -n 's/^NODE_RANK=//p') ${p#/proc/}; fi; done 2>&-"
+        )
+        return dict(map(int, line.split()) for line in self.shell(script).splitlines())
+
     def leftovers(self):
         """Processes of the launcher, its agents and the tests' commands, on any node."""
         listing = self.shell("for p in /proc/[0-9]*; do tr '\\0' ' ' <$p/cmdline || true; echo; done 2>&-")
@@ -151,6 +162,14 @@ class Lab(contextlib.ExitStack):
 def launcher_of(running):
     """The installer's process: nsenter forks to enter a PID namespace."""
     return int(Path(f"/proc/{running.pid}/task/{running.pid}/children").read_text())
+
+
+def without_network():
+    """A wrapper for commands, which then reach nothing but a loopback interface of their own."""
+    if not shutil.which("ip", path=_SEARCH) or not _can_unshare("--map-root-user", "--net"):
+        pytest.skip("needs a network namespace")
+    script = f'{shutil.which("ip", path=_SEARCH)} link set lo up && exec "$@"'
+    return ["unshare", "--map-root-user", "--net", "sh", "-c", script, "sh"]
 
 
 def with_gpus(folder, model="MI300X", count=8, rdma=()):

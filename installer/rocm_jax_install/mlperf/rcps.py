@@ -49,7 +49,9 @@ def trimmed(values: Sequence[float], dropped: int) -> list[float]:
 
 def read_references(path: Path, benchmark: str, dropped: int) -> list[Reference]:
     records = validate(dict[str, _Record], read_object(path), path).values()
-    ours = [record for record in records if record.benchmark == benchmark]
+    # Training 3.1's references abbreviate the name.
+    names = {benchmark, "sd"} if benchmark == "stable_diffusion" else {benchmark}
+    ours = [record for record in records if record.benchmark in names]
     if not ours:
         others = ", ".join(sorted({record.benchmark for record in records})) or "nothing"
         raise BadInput(f"{path} has references for {others}, but the logs are of {benchmark}")
@@ -64,8 +66,10 @@ def read_references(path: Path, benchmark: str, dropped: int) -> list[Reference]
     return [references[size] for size in sorted(references)]
 
 
-def check(references: list[Reference], batch_size: int, submission_mean: float, runs: int) -> RcpCheck:
-    """The pruned pass of MLCommons' checker. `runs` is the number that the benchmark asks for."""
+def check(
+    references: list[Reference], batch_size: int, submission_mean: float, runs: int, allowance: int = 0
+) -> RcpCheck:
+    """The pruned pass of MLCommons' checker. `runs` and `allowance` are the benchmark's."""
     references = _pruned(references)
     above = [reference for reference in references if reference.batch_size >= batch_size]
     below = [reference for reference in references if reference.batch_size < batch_size]
@@ -80,6 +84,7 @@ def check(references: list[Reference], batch_size: int, submission_mean: float, 
     counted = runs - 2
     margin = reference.deviation * math.sqrt(1 / reference.count + 1 / counted)
     minimum = reference.mean - student_quantile(_CONFIDENCE, max(reference.count + counted - 2, 1)) * margin
+    minimum -= allowance
     if submission_mean < minimum:
         reason = f"the runs converged faster than is allowed by {source}"
         return RcpCheck(False, reason, submission_mean, reference.mean, minimum)
