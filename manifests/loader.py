@@ -18,6 +18,7 @@ from rocm_jax_install.base.text import MIB, read_text
 from rocm_jax_install.manifests.consistency import contradictions
 from rocm_jax_install.manifests.release import Release, release_model
 from rocm_jax_install.manifests.schema import FORMAT
+from rocm_jax_install.manifests.stage_names import builder
 
 SHIPPED = Path(__file__).resolve().parent
 DEFAULT_RELEASE = "v26.5"
@@ -91,7 +92,7 @@ def load(reference: str) -> Manifest:
     try:
         manifest = Manifest(release_model().model_validate(data), path, origins)
     except ValidationError as error:
-        _refuse([_describe(each, origins, path) for each in error.errors()])
+        _refuse([_describe(each, data, origins, path) for each in error.errors()])
         raise
     complaints = list(contradictions(manifest.release, manifest.where))
     if manifest.lock_path and not manifest.lock_path.is_file():
@@ -185,11 +186,11 @@ def _where(key: str, origins: Mapping[str, Path], default: Path) -> str:
     return f"{origins.get(known, default)}: {key}"
 
 
-def _describe(error: Mapping[str, Any], origins: Mapping[str, Path], path: Path) -> str:
+def _describe(error: Mapping[str, Any], data: Data, origins: Mapping[str, Path], path: Path) -> str:
     parts = [part for part in error["loc"] if isinstance(part, str) and part != "[key]"]
     complaint = validation.complaint(error)
     if error["type"] == "extra_forbidden":
-        complaint += f". {did_you_mean(parts[-1], _keys_beside(parts))}"
+        complaint += f". {did_you_mean(parts[-1], _keys_beside(parts, data))}"
     elif error["type"] == "missing" and len(parts) == 1:
         complaint += " (or set `extends`)"
     elif error["type"] == "string_type":
@@ -197,9 +198,12 @@ def _describe(error: Mapping[str, Any], origins: Mapping[str, Path], path: Path)
     return f"{_where('.'.join(parts), origins, path)}: {complaint}"
 
 
-def _keys_beside(parts: list[str]) -> list[str]:
-    schema = json_schema()
-    table = schema
+def _keys_beside(parts: list[str], data: Data) -> list[str]:
+    table = schema = json_schema()
+    if parts[0] == "site" and len(parts) > 2:
+        build = data["site"][parts[1]].get("build")
+        table = schema = builder(build if isinstance(build, str) else "wheel").schema.model_json_schema()
+        parts = parts[2:]
     for part in parts[:-1]:
         table = table.get("properties", {}).get(part) or table.get("additionalProperties") or {}
         table = table.get("anyOf", [table])[0]

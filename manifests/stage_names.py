@@ -57,7 +57,10 @@ def builder(name: str) -> "type[Stage[Any]]":
         installed = entry_points(group=ENTRY_POINTS)
         if name not in installed.names:
             choices = ", ".join([*BUILDERS, *sorted(installed.names)])
-            raise ValueError(f"`build` is one of {choices}, or comes with a package; not {name!r}")
+            raise ValueError(
+                f"there is no builder `{name}`, only {choices}. "
+                "Install the package that supplies it beside rocm-jax-install"
+            )
         try:
             found = installed[name].load()
         except Exception as error:  # Someone else's code may raise anything.

@@ -92,11 +92,14 @@ def relocation(context: BuildContext, stage: Stage[Any], home: str, places: Mapp
     """For a built tree that will lie at `home` in the generation. ROCm's wheels are on no search path."""
     folders = [need.folder for need in stage.needed_stages() if need.folder]
     on_wheels = "rocm" in folders and from_wheels(context.target)
+    always = ["rocm/lib", "rocm/lib/rocm_sysdeps/lib"] if on_wheels else []
+    if stage.is_sites:
+        always += [f"{each.name}/lib" for each in (stage, *stage.needed_stages()) if each.installs_tree]
     return Relocation(
         home,
         {**{context.generation.path / folder: folder for folder in folders}, **places},
         forbidden=[context.tools.scratch, context.target.prefix.path],
-        always=["rocm/lib", "rocm/lib/rocm_sysdeps/lib"] if on_wheels else [],
+        always=always,
     )
 
 
@@ -104,6 +107,7 @@ class Rocm(Stage[RocmSettings]):
     name = table = folder = "rocm"
     schema = RocmSettings
     summary = "ROCm's compilers and libraries"
+    activity = "downloading and unpacking"
 
     def _tarballs(self) -> dict[str, Download]:
         """The tarballs that cover our targets, the smallest first."""

@@ -54,7 +54,10 @@ class _Commands(click.Group):
         if word in (own := site_stages(args[1:], install)):
             return word, install, args[1:]
         known = sorted({*command_names(), *STAGE_WORDS, *own})
-        raise BadInput(f"Unknown stage or command `{word}`", hint=did_you_mean(word, known))
+        raise BadInput(
+            f"Unknown stage or command `{word}`",
+            hint=f"{did_you_mean(word, known)}\n      A stage of your own needs its --release FILE.",
+        )
 
     def shell_complete(
         self, ctx: click.Context, incomplete: str

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
@@ -9,7 +11,7 @@ from pydantic import BeforeValidator, Field
 
 from rocm_jax_install.base import files
 from rocm_jax_install.base.console import Step
-from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.errors import Failure, did_you_mean
 from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.building import variables
 from rocm_jax_install.building.stage import Description, Provided, Stage
@@ -32,12 +34,18 @@ from rocm_jax_install.state.store import Entry, Facts, Inputs
 
 if TYPE_CHECKING:
     from rocm_jax_install.building.build_context import BuildContext
+    from rocm_jax_install.manifests.release import Release
 
 
 def _archive_or_repository(value: object) -> object:
     """Left to itself, pydantic would complain of both forms at once."""
     is_archive = isinstance(value, Download) or (isinstance(value, dict) and value.keys() & {"url", "sha256"})
-    return (Download if is_archive else Source).model_validate(value)
+    if not is_archive and isinstance(value, dict) and "repository" not in value:
+        raise ValueError("must be { repository, ref } or { url, sha256 }")
+    source = (Download if is_archive else Source).model_validate(value)
+    if isinstance(source, Source) and ":" not in source.repository and not source.repository.startswith("/"):
+        raise ValueError("`repository` must be a URL or an absolute path")
+    return source
 
 
 class Check(Table):
@@ -59,6 +67,17 @@ class BuildSettings(SiteSettings):
     build_variables: dict[VariableName, Value] = Field(default={}, description="Set during the build")
     variables: dict[VariableName, Value] = Field(default={}, description="Set by env.sh, unless the user has")
     check: Check = Field(default_factory=Check)
+
+    def contradictions(self, release: Release) -> Iterator[tuple[str, str]]:
+        for name in self.variables.keys() & {"PATH", "LD_LIBRARY_PATH"}:
+            yield f"variables.{name}", "a search path goes under [environment.paths]"
+        folders = [name for name, stage in release.stage_classes().items() if stage.folder]
+        known = ["prefix", "arch", "arch_commas", *folders]
+        texts = {"arguments": self.arguments, "variables": list(self.variables.values())}
+        for key, values in (texts | {"build_variables": list(self.build_variables.values())}).items():
+            for name in re.findall(r"(?<!\$)\{([A-Za-z][\w-]*)\}", "\n".join(values)):
+                if name not in known:
+                    yield key, f"this release has no placeholder {{{name}}}. {did_you_mean(name, known)}"
 
 
 B = TypeVar("B", bound=BuildSettings)

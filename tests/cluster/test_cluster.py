@@ -233,6 +233,10 @@ def test_bundle_reaches_a_node_that_shares_nothing(lab, world):
     assert result["nodes"]["node3"]["changed"]
     done = lab.run("run", *target, "--", "python", "-c", "import jax; print(repr(jax.__version__))")
     assert done.stdout.count("'0.10.0'") == 2
+
+    # node3 cannot see the image either, and so is sent it.
+    done = lab.run("run", *target, "--node-local", "--", "python", "-c", "import jax; print(jax.__file__)")
+    assert done.stdout.count("/rocm-jax-copies-") == 2
     assert not lab.leftovers()
 
 

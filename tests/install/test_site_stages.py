@@ -18,7 +18,7 @@ from standins import git
 from standins.archives import make_tarball
 
 _DOC = (cli.ROOT / "docs/site-stages.md").read_text()
-KERNELS_TABLE, FABRIC_TABLE, PLUGIN_MODULE, PLUGIN_PROJECT, HELLO_TABLE = re.findall(
+KERNELS_TABLE, FABRIC_TABLE, PLUGIN_MODULE, PLUGIN_PROJECT, HELLO_TABLE, PLAIN_STAGE, CONF_TABLE = re.findall(
     r"```(?:toml|python)\n(.*?)```", _DOC, re.S
 )
 KERNELS_TABLE = KERNELS_TABLE.replace('extends = "v26.7"', "")
@@ -46,7 +46,7 @@ def fabric(answer):
         """
         all:
         \tgcc -shared -fPIC -o libfabric.so $(SOURCE)/fabric.c
-        \tgcc -o fi_info $(SOURCE)/info.c -L. -lfabric -Wl,-rpath,$(PREFIX)/lib
+        \tgcc -o fi_info $(SOURCE)/info.c -L. -lfabric
         install:
         \tinstall -D -t $(DESTDIR)$(PREFIX)/lib libfabric.so
         \tinstall -D -t $(DESTDIR)$(PREFIX)/bin fi_info
@@ -131,6 +131,7 @@ def test_a_wheel_links_a_library_and_both_are_cached_bundled_audited_and_rolled_
     # Without env.sh, only the rewritten RUNPATHs lead to the library.
     shutil.rmtree(site.scratch)
     subprocess.run([node.site.prefix / "current/libfabric/bin/fi_info"], env={}, check=True)
+    subprocess.run([node.site.prefix / "venv/bin/python", "-c", "import mykernels"], env={}, check=True)
     assert node.answer() == 7
 
     assert "libfabric" in node.site.run("audit").stdout
@@ -164,6 +165,7 @@ def test_a_variable_changes_without_a_rebuild_and_a_failed_check_keeps_the_old_e
 
     failed = lab.install("libfabric", tables=[FABRIC_TABLE.replace(', "--enable-tcp"', "")], expect=1)
     assert "no provider is enabled" in failed.stderr and site.generation == working
+    assert "`needs` under [site.libfabric]" in failed.stderr
 
 
 def test_a_source_without_configure_is_refused_before_any_build_if_autoreconf_is_missing(lab, site, server):
@@ -233,6 +235,9 @@ def table(name, needs="[]", build="cmake"):
         (table("rccl"), "site.rccl", "another name"),
         (table("train"), "site.train", "another name"),
         (table("a", build="meson"), "site.a", "wheel, cmake, autotools"),
+        (table("a") + 'variables.A = "{b}"', "site.a.variables", "no placeholder {b}"),
+        (table("a") + 'variables.PATH = "{a}/sbin"', "site.a.variables.PATH", "environment.paths"),
+        (KERNELS_TABLE.replace("https://git.example.org/", ""), "site.mykernels.source", "absolute path"),
         (table("a") + "argument = []", "site.a.argument", "arguments"),
         (table("a") + 'subdirectory = "../.."', "site.a.subdirectory", "inside"),
     ],
@@ -246,7 +251,7 @@ def test_a_mistake_is_refused_with_its_file_and_key(lab, site, server, tables, k
 def test_a_package_supplies_a_builder(lab, site, server):
     plugin, venv = site.folder / "site-builders", site.folder / "tool"
     plugin.mkdir()
-    (plugin / "site_builders.py").write_text(PLUGIN_MODULE)
+    (plugin / "site_builders.py").write_text(PLUGIN_MODULE + PLAIN_STAGE)
     (plugin / "pyproject.toml").write_text(PLUGIN_PROJECT)
     uv = [find_uv_bin(), "--no-config", "--no-cache", "--quiet"]
     subprocess.run([*uv, "venv", "--python", sys.executable, venv], check=True)
@@ -257,12 +262,21 @@ def test_a_package_supplies_a_builder(lab, site, server):
     makefile = "install-tools:\n\tmkdir $(PREFIX)/bin && gcc -o $(PREFIX)/bin/hello hello.c\n"
     source = 'int puts(const char *); int main(void) { puts("hello"); }'
     lab.push("hello", "main", {"Makefile": makefile, "hello.c": source})
-    words = ["hello", "--release", lab.manifest(HELLO_TABLE), *site.mirrors]
-    assert "comes with a package" in site.run(*words, expect=2).stderr
+    words = ["hello", "conf", "--release", lab.manifest(HELLO_TABLE, CONF_TABLE), *site.mirrors]
+    assert "package that supplies it" in site.run(*words, expect=2).stderr
     command = [venv / "bin/python", *cli.PROGRAM[1:], *words, "--prefix", site.prefix]
     done = subprocess.run(command, env=cli.environment(site.env), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert site.shell("hello") == "hello"
+    assert site.shell('hello; cat "$SITE_CONF"') == "hello\nqueue = gpu"
+
+    # Whoever audits need not have the package.
+    routes = {each["name"]: each["route"] for each in site.run("audit", "--json").json["components"]}
+    assert routes["hello"] == routes["conf"] == "built"
+    (site.generation / "conf/site.conf").unlink()
+    assert "site.conf" in site.run("audit", expect=1).stdout
+    lab.manifest(HELLO_TABLE, CONF_TABLE, "txet = 1")
+    done = subprocess.run(command, env=cli.environment(site.env), capture_output=True, text=True)
+    assert "site.conf.txet: unknown key. Did you mean `text`?" in done.stderr
 
     mypy = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", site.folder / "mypy", "site_builders.py"]
     env = os.environ | {"MYPYPATH": str(cli.ROOT / "installer")}

@@ -1,8 +1,10 @@
 """`train` on one node: real MaxText once, and ROCm's routes against stand-ins."""
 
 import json
+import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -156,12 +158,33 @@ def test_slurms_copies_of_the_gpu_list_are_not_applied_twice(train):
     assert done.options["ici_fsdp_parallelism"] == -1
 
 
+def test_runs_share_compiled_programs_within_a_limit(train, rocm):
+    first = train("llama2-7b")
+    shared = Path(first.options["jax_cache_dir"])
+    assert shared.is_relative_to(rocm.prefix / "cache")
+    for age, path in enumerate([shared / "new-cache", shared / "old-cache", shared.parent / "other/a-cache"]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(bytes(1000))
+        os.utime(path, (1e9 - age, 1e9 - age))
+    second = train("mixtral-8x7b", env={"ROCM_JAX_COMPILATION_CACHE_SIZE": "1.5kB"})
+    assert second.options["jax_cache_dir"] == str(shared)
+    assert [path.name for path in shared.parent.glob("*/*")] == ["new-cache"]
+    alone = train("llama2-7b", env={"ROCM_JAX_COMPILATION_CACHE_SIZE": "0"})
+    assert alone.options["jax_cache_dir"] == f"{alone.folder}/cache/jax"
+
+
+def test_primus_trains_from_a_node_local_copy(train, rocm):
+    done = train("llama2-7b", "--node-local")
+    assert "warning" not in done.stderr and "completed step" in done.log
+    for name in ("MAXTEXT_PATH", "ROCM_PATH"):
+        assert done.variables[name].startswith(f"{rocm.scratch}/rocm-jax-copies-")
+
+
 @pytest.mark.parametrize("arguments", [["mixtral-8x7b"], ["llama2-7b", "--direct"]])
 def test_straight_to_maxtext_without_a_config_or_on_request(train, arguments):
     done = train(*arguments, f"hf_access_token={TOKEN}")
     assert "Primus" not in done.log.replace("/Primus", "")
     assert (done.options["model_name"], done.options["hardware"]) == (arguments[0], "gpu")
-    assert done.options["jax_cache_dir"] == f"{done.folder}/cache/jax"
     assert done.variables["HF_TOKEN"] == "***"
     assert TOKEN not in (done.folder / "launch.txt").read_text()
 

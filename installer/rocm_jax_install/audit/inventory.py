@@ -7,6 +7,8 @@ from typing import Literal
 
 from packaging.utils import canonicalize_name
 
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.manifests import loader
 from rocm_jax_install.manifests.record import Installed
@@ -52,13 +54,14 @@ def recorded_items(record: Installed, release: Release | None = None) -> Iterato
     by_digest = {package.sha256: package.name for package in record.packages if package.sha256}
     for name, part in record.components.items():
         built = part.route == "source"
+        in_store = name in record.stages and record.stages[name].entry
         package = by_digest.get(part.sha256 or "") or (name if name in pins else None)
         yield Item(
             "component",
             name,
             (_component_pin(release, name, built) if release else None) or pins.get(package or ""),
             part.version or part.commit or part.sha256,
-            "prebuilt" if not built else "built" if part.sha256 or part.version else "checkout",
+            "prebuilt" if not built else "built" if part.sha256 or part.version or in_store else "checkout",
             origin=part.url,
             commit=part.commit,
             sha256=part.sha256,
@@ -84,8 +87,14 @@ def _origin_of(distribution: site.Distribution) -> str | None:
 
 def take_stock(generation: Generation, record: Installed, states: dict[tuple[str, str], State]) -> list[Item]:
     """`states` holds, by kind and name, what is not as recorded. A replaced package loses its digest."""
-    has_manifest = generation.manifest_path.exists()
-    release = loader.load(str(generation.manifest_path)).release if has_manifest else None
+    try:
+        release = (
+            loader.load(str(generation.manifest_path)).release if generation.manifest_path.exists() else None
+        )
+    except BadInput as problem:
+        # Its builders may come from a package that only the administrator has.
+        console.warn(f"The pins are not shown. {problem.summary}")
+        release = None
     present = {each.name: each for each in site.distributions(generation.site_packages)}
     items = []
     for item in recorded_items(record, release):

@@ -97,6 +97,8 @@ class Stage(Generic[S]):
     installs_tree: ClassVar[bool] = False
     # Whether `build` takes the whole machine, and its result is worth sharing.
     compiles: ClassVar[bool] = False
+    # What its `build` does, for the messages.
+    activity: ClassVar[str] = "building"
     # Whether its build tool copes with the files that a killed compiler leaves.
     resumes_after_kill: ClassVar[bool] = False
 
@@ -142,6 +144,11 @@ class Stage(Generic[S]):
     def spec(self) -> S:
         """Its table in the manifest."""
         return cast(S, self.release.tables()[self.table])
+
+    @property
+    def is_sites(self) -> bool:
+        """Whether a manifest's [site.NAME] made it."""
+        return self.table.startswith("site.")
 
     @cached_property
     def description(self) -> Description:

@@ -48,6 +48,8 @@ class Nodes:
     file_variables: Mapping[str, str] = field(default_factory=dict)
     # Whether to ask a scheduler for GPUs.
     needs_gpus: bool = True
+    # Whether jobs run from a copy of the generation on each node's own disk.
+    node_local: bool = False
 
     @property
     def is_local(self) -> bool:

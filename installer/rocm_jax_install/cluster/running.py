@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import Failure
-from rocm_jax_install.cluster import preview, variables
+from rocm_jax_install.cluster import node_local, preview, variables
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.session import Job, Node, connect
 from rocm_jax_install.env.activation import inside
@@ -47,8 +47,8 @@ def everywhere(
         (console.emit if stream == "stdout" else console.say)(labelled)
 
     platform = generation.record().platform
-    with connect(choice, user, generation) as session:
-        jobs = {}
+    with connect(choice, user, generation) as connected:
+        session, jobs = node_local.use_copies(connected, generation, user), {}
         for node, settings in zip(
             session.nodes, variables.for_nodes(choice, session.nodes, user, platform), strict=True
         ):

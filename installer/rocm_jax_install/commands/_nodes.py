@@ -57,6 +57,9 @@ hang_option = click.option(
     metavar="SECONDS",
     help="End a run whose nodes all make no progress for this long. 0: never.",
 )
+node_local_option = click.option(
+    "--node-local", is_flag=True, help="Start from a copy of the environment on each node's own disk."
+)
 sbatch_option = click.option("--sbatch", is_flag=True, help="Print a Slurm batch script for this command.")
 
 
@@ -89,7 +92,7 @@ def chosen_nodes(options: Mapping[str, Any]) -> "Nodes":
         slurm_options = [word for text in options["slurm"] for word in shlex.split(text)]
     except ValueError as error:
         raise BadInput(f"--slurm: {error}") from None
-    return hosts.choose(
+    chosen = hosts.choose(
         options["nodes"],
         options["hosts"],
         gpus_per_node=options["gpus_per_node"],
@@ -97,6 +100,7 @@ def chosen_nodes(options: Mapping[str, Any]) -> "Nodes":
         ssh_config=absolute(options["ssh_config"]) if options["ssh_config"] else None,
         variables=_variables(options["env"]),
     )
+    return replace(chosen, node_local=options.get("node_local", False))
 
 
 def for_generation(nodes: "Nodes", generation: Generation) -> "Nodes":

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 @click.option("--tiny", is_flag=True, help="Shrink the model, to rehearse the bench anywhere.")
 @click.option("--direct", is_flag=True, help="With --model: go straight to MaxText, without Primus.")
 @_nodes.node_options
+@_nodes.node_local_option
 @_nodes.hang_option
 @click.option(
     "--out",

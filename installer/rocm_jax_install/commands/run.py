@@ -15,6 +15,7 @@ from rocm_jax_install.commands import _nodes, _options
 @click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...", type=click.UNPROCESSED)
 @_options.prefix_option
 @_nodes.node_options
+@_nodes.node_local_option
 @_nodes.hang_option
 @click.option("--dry-run", is_flag=True, help="Show the commands, and each variable with its source.")
 @_nodes.sbatch_option
@@ -33,7 +34,7 @@ def command(words: tuple[str, ...], **options: Any) -> int:
         console.emit(_nodes.batch_script(nodes, prefix.path, options, list(words)))
     elif options["dry_run"]:
         console.emit(running.describe(generation, nodes, user, words))
-    elif nodes.is_local:
+    elif nodes.is_local and not nodes.node_local:
         running.become(generation, nodes, user, words)
     else:
         running.everywhere(generation, nodes, user, words, options["hang_timeout"])

@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     help="Resume up to N times: after a time limit, preemption, a lost node, a crash or a hang.",
 )
 @_nodes.node_options
+@_nodes.node_local_option
 @_nodes.hang_option
 @click.option("--verbose", "-v", is_flag=True, help="Also show the first node's whole log.")
 @click.option("--no-validate", is_flag=True, help="Do not ask MaxText about the options before starting.")
@@ -73,7 +74,7 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
       rocm-jax-install train llama3.1-8b --data corpus/ --tokenizer NAME --output runs/first --restarts 5
     """
     from rocm_jax_install.env.child_env import user_variables
-    from rocm_jax_install.training import launch, preparation, recipe, restarts, run_folder
+    from rocm_jax_install.training import compilation_cache, launch, preparation, recipe, restarts, run_folder
 
     prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)
     generation, user = prefix.require_active(), user_variables()
@@ -98,6 +99,7 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
         needs_tokenizer_now=True,
         restarts=options["restarts"],
         validate=not options["no_validate"],
+        compilation_cache=compilation_cache.folder_for(generation, user),
     )
     if options["sbatch"]:
         # With the folder fixed, a requeued job goes on. What it needs from the network is fetched now.

@@ -8,6 +8,7 @@ from typing import Any
 from rocm_jax_install.base import console, files, tasks
 from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.process import CommandFailed
 from rocm_jax_install.base.tasks import Task
 from rocm_jax_install.building.build_context import BuildContext
 from rocm_jax_install.building.stage import Stage
@@ -113,9 +114,7 @@ class Assembler:
             self._generation.lock_path.write_text(Lock(resolved.key, known).as_toml())
 
     def _fetch(self, action: Action) -> None:
-        with self._tools.step(
-            action.stage.name, "fetching" if action.stage.compiles else "asking the server"
-        ) as step:
+        with self._tools.step(action.stage.name, "fetching") as step:
             if action.stage.compiles:
                 self._work.open_folder(action.stage, step, afresh=action.forced)
             action.stage.fetch(self._work, step)
@@ -139,9 +138,18 @@ class Assembler:
         stage, work = action.stage, self._work
         inputs = stage.inputs()
         assert inputs is not None
-        doing = f"building with {work.jobs} jobs" if stage.compiles else "downloading and unpacking"
+        doing = stage.activity + f" with {work.jobs} jobs" * stage.compiles
         with self._tools.step(stage.name, doing) as step:
-            entry = self._tools.store.create(stage.name, inputs, lambda out: stage.build(work, step, out))
+            try:
+                entry = self._tools.store.create(
+                    stage.name, inputs, lambda out: stage.build(work, step, out) or {}
+                )
+            except CommandFailed as failure:
+                if stage.is_sites and not failure.hint:
+                    failure.hint = (
+                        f"If it lacks something of another stage, add that to `needs` under [{stage.table}]."
+                    )
+                raise
             self._entries[stage.name] = entry
             files.discard(work.folder(stage))
 

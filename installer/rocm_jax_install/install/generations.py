@@ -102,5 +102,8 @@ def find_garbage(prefix: Prefix, user: Mapping[str, str], *, keep: int, cache: b
     paths = [each.path for each in others if each not in (*kept, *spared)]
     # Before the first generation, the store is all that a failed install has to show for its hours.
     paths += [path for path in sorted(prefix.store.glob("*")) if active and path.name not in needed]
-    paths += [child_env.scratch_path(prefix, user), prefix.cache if cache else prefix.cache / "partial"]
+    paths += [
+        child_env.scratch_path(prefix, user),
+        *([prefix.cache] if cache else [prefix.cache / "partial", prefix.cache / "images"]),
+    ]
     return Garbage([path for path in paths if path.is_dir() and os.listdir(path)], spared)

@@ -16,7 +16,14 @@ from rocm_jax_install.building.stage import Provided, Stage
 from rocm_jax_install.env import activation, modulefile
 from rocm_jax_install.fetching.git import is_commit, source_key
 from rocm_jax_install.host import gpus, system
-from rocm_jax_install.manifests.record import Activation, HostFacts, Installed, StageState, Verification
+from rocm_jax_install.manifests.record import (
+    Activation,
+    Component,
+    HostFacts,
+    Installed,
+    StageState,
+    Verification,
+)
 from rocm_jax_install.manifests.stage_names import TENSORFLOW_VARIANTS
 
 
@@ -81,6 +88,9 @@ def describe_generation(
     for stage in stages:
         if stage.installs_tree:
             provided[stage.name] = _with_tree(provided[stage.name], generation.path / stage.name)
+        if stage.is_sites and not provided[stage.name].components:
+            own = Component(route="source", reason=f"made by [{stage.table}]")
+            provided[stage.name] = replace(provided[stage.name], components={stage.name: own})
     release, python, wanted = target.release, target.python, _activation(context, stages, provided)
     _write_files(context, wanted, f"rocm-jax-install: {release.name}, generation {generation.number}")
     present = {

@@ -151,7 +151,7 @@ class Resolver:
             each.name for each in resolved.packages if question.shipped and each.digest_source != "pinned"
         ]
         if unlocked:
-            step.note(f"these are not as in {self._manifest.lock_path}: {', '.join(unlocked)}")
+            step.note(f"not in {self._manifest.lock_path}, so checked by the index: {', '.join(unlocked)}")
         return resolved
 
     def _solve(self, question: Question, preferred: Mapping[str, str], step: Step, *, afresh: bool) -> Lock:

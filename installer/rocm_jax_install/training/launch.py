@@ -11,7 +11,7 @@ from pathlib import Path
 from rocm_jax_install.base import console, files
 from rocm_jax_install.base.errors import Failure, Interrupted
 from rocm_jax_install.base.redact import MASK, is_secret_name
-from rocm_jax_install.cluster import hosts, preview, variables
+from rocm_jax_install.cluster import hosts, node_local, preview, variables
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.launchers.base import Launcher
@@ -156,7 +156,8 @@ def attempt(
 ) -> TrainingResult:
     """Start the ranks once, on nodes that are allocated. Raises `Interrupted` if a signal told us to stop."""
     generation, training, folder, started = run.generation, run.training, run.training.folder, time.time()
-    with connect(held.nodes, held.env, generation) as session, contextlib.ExitStack() as stack:
+    with connect(held.nodes, held.env, generation) as connected, contextlib.ExitStack() as stack:
+        session = node_local.use_copies(connected, generation, run.user)
         nodes = session.nodes
         recipe, settings = _plan_for(run, session, held)
         run_folder.remove_unfinished_checkpoints(folder, recipe.checkpoints)

@@ -17,7 +17,7 @@ from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.cluster.variables import Settings
 from rocm_jax_install.host.gpus import VISIBILITY_VARIABLES
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import checks, corpus, ranks, run_folder, validation
+from rocm_jax_install.training import checks, compilation_cache, corpus, ranks, run_folder, validation
 from rocm_jax_install.training import recipe as recipes
 from rocm_jax_install.training.corpus import Copier, Corpus, Split, Tokenizer
 from rocm_jax_install.training.recipe import Recipe, Training
@@ -208,6 +208,8 @@ def prepared(
         finally:
             validation.close()
         run_folder.remember(run.training.folder, generation, run.recipe.checkpoints, run.fixed(run.recipe))
+        if training.compilation_cache:
+            compilation_cache.trim(training.compilation_cache, user)
         for warning in run.warnings:
             console.warn(warning)
         yield run

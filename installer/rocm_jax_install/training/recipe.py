@@ -49,6 +49,8 @@ class Training:
     restarts: int = 0
     # Whether to ask MaxText about the options before anything starts.
     validate: bool = True
+    # For JAX's compiled programs. None keeps them in `folder`, so that a new run starts cold.
+    compilation_cache: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,11 @@ def decide(
             chosen.replace({"model_name": named.name}, "the model's name")
             chosen.default(options.untuned(named, record), "our default, untuned")
     chosen.default({"dataset_type": "synthetic", "run_name": model.name}, "our default")
-    chosen.default(options.in_folder(training.folder), "the run's folder")
+    places = options.in_folder(training.folder)
+    if training.compilation_cache:
+        del places["jax_cache_dir"]
+        chosen.default({"jax_cache_dir": training.compilation_cache}, "shared by your runs")
+    chosen.default(places, "the run's folder")
     chosen.default({"enable_tensorboard": False}, "its files would hold every option, tokens included")
     if not any(key.startswith("dump_hlo") and value for key, value in (configured | own).items()):
         chosen.default(

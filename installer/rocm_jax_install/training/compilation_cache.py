@@ -1,0 +1,50 @@
+"""JAX's compiled programs, shared between one user's runs in the same environment."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from rocm_jax_install.base import files
+from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.cluster.facts import fingerprint
+from rocm_jax_install.state.prefix import Generation
+
+SIZE_VARIABLE = "ROCM_JAX_COMPILATION_CACHE_SIZE"
+_DEFAULT_SIZE = "10GB"
+
+
+def _limit(user: Mapping[str, str]) -> int:
+    size = user.get(SIZE_VARIABLE) or _DEFAULT_SIZE
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(size))
+    except ValidationError:
+        raise BadInput(f"{SIZE_VARIABLE}: {size!r} is not a size, such as {_DEFAULT_SIZE}") from None
+
+
+def folder_for(generation: Generation, user: Mapping[str, str]) -> Path | None:
+    """In the prefix if the user can write there, else in their home. None if it is off, or has no place."""
+    home = user.get("XDG_CACHE_HOME") or (user.get("HOME") and f"{user['HOME']}/.cache")
+    places = [generation.path.parent.parent / f"cache/kernels-{os.getuid()}"]
+    places += [Path(home, "rocm-jax-install").absolute()] if home else []
+    place = next(filter(files.can_write, places), None)
+    return place / "jax" / files.key_of(fingerprint(generation.path)) if place and _limit(user) else None
+
+
+def trim(folder: Path, user: Mapping[str, str]) -> None:
+    """Keep all environments' programs within the limit, deleting the least recently used.
+
+    JAX's own limit would make every rank take one file lock for each program.
+    """
+    found = {}
+    for path in folder.parent.glob("*/**/*"):
+        with contextlib.suppress(OSError):
+            if path.is_file():
+                found[path] = path.stat()
+    excess = sum(each.st_size for each in found.values()) - _limit(user)
+    for path in sorted(found, key=lambda path: max(found[path].st_atime, found[path].st_mtime)):
+        if excess > 0:
+            path.unlink(missing_ok=True)
+            excess -= found[path].st_size
