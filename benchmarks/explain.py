@@ -12,7 +12,6 @@ import string
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -60,24 +59,28 @@ def kinds():
 
 
 def timed(command, **options):
-    started = time.monotonic()
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    return time.monotonic() - started, done
+    """Seconds on the clock and on the processor, and megabytes, of a whole command; and what it printed."""
+    done = subprocess.run(
+        ["time", "--format=%e %U %S %M", *command], capture_output=True, text=True, **options
+    )
+    clock, user, system, kilobytes = map(float, done.stderr.split()[-4:])
+    return clock, user + system, kilobytes / 1000, done.stdout
 
 
 def measure(folder):
-    """GNU time reports the memory: a child's own count starts from its parent's."""
     logs = sorted(folder.iterdir())
-    grep_seconds, _ = timed(["zgrep" if logs[0].suffix == ".gz" else "grep", *GREP, *logs])
-    command = ["time", "--format=%M", sys.executable, "-m", "rocm_jax_install", "explain", "--json", folder]
-    seconds, done = timed(command, env=os.environ | {"PYTHONPATH": str(ROOT / "installer")})
-    assert json.loads(done.stdout)["findings"][0]["id"] == "rocm-library-missing", done
-    return seconds, grep_seconds, int(done.stderr.split()[-1]) / 1000
+    grep_clock, grep_processor, _, _ = timed(["zgrep" if logs[0].suffix == ".gz" else "grep", *GREP, *logs])
+    command = [sys.executable, "-m", "rocm_jax_install", "explain", "--json", folder]
+    clock, processor, megabytes, printed = timed(
+        command, env=os.environ | {"PYTHONPATH": str(ROOT / "installer")}
+    )
+    assert json.loads(printed)["findings"][0]["id"] == "rocm-library-missing", printed
+    return f"{clock:7.1f} {grep_clock:5.1f} {processor:11.1f} {grep_processor:5.1f} {megabytes:6.0f}"
 
 
 def main():
     size = int(sys.argv[1] if sys.argv[1:] else 1000) * 1_000_000
-    print(f"{'':28} explain    grep  ratio  memory")
+    print(f"{'':28}    clock, s     processor, s\n{'':28} explain  grep     explain  grep     MB")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "logs")
         for kind, opening, text, encoding, names in kinds():
@@ -90,11 +93,7 @@ def main():
                     for _ in range(max(1, round(size / len(names) / len(data)))):
                         file.write(data)
                     file.write(ERROR.encode(encoding))
-            seconds, grep, megabytes = measure(folder)
-            print(
-                f"{kind:28} {seconds:5.1f} s {grep:5.2f} s {seconds / grep:5.1f}× {megabytes:4.0f} MB",
-                flush=True,
-            )
+            print(f"{kind:28} {measure(folder)}", flush=True)
             shutil.rmtree(folder)
 
 
