@@ -3,7 +3,6 @@
 import gc
 import importlib
 import io
-import os
 import signal
 import sys
 from typing import NoReturn
@@ -13,23 +12,17 @@ import click
 from rocm_jax_install import __version__, commands
 from rocm_jax_install.base import console, process
 from rocm_jax_install.base.errors import BadInput, Interrupted, Problem, did_you_mean, from_os_error
-from rocm_jax_install.manifests.stage_names import STAGE_WORDS
+from rocm_jax_install.manifests.stage_names import STAGE_WORDS, command_names
 
 PROGRAM = "rocm-jax-install"
 
 
-def _command_names() -> list[str]:
-    """Each public module under commands/ is a command, loaded only when it is called."""
-    files = os.listdir(commands.__path__[0])
-    return sorted(name[:-3] for name in files if name.endswith(".py") and not name.startswith("_"))
-
-
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return _command_names()
+        return command_names()
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _command_names():
+        if cmd_name not in command_names():
             return None
         command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
         return command
@@ -55,7 +48,12 @@ class _Commands(click.Group):
             return word, self.get_command(ctx, "all"), args[1:]
         if ctx.resilient_parsing:
             return None, None, args[1:]
-        known = sorted({*_command_names(), *STAGE_WORDS})
+        from rocm_jax_install.commands._install import site_stages
+        from rocm_jax_install.commands.all import command as install
+
+        if word in (own := site_stages(args[1:], install)):
+            return word, install, args[1:]
+        known = sorted({*command_names(), *STAGE_WORDS, *own})
         raise BadInput(f"Unknown stage or command `{word}`", hint=did_you_mean(word, known))
 
     def shell_complete(
@@ -63,7 +61,7 @@ class _Commands(click.Group):
     ) -> "list[click.shell_completion.CompletionItem]":
         from click.shell_completion import CompletionItem
 
-        words = sorted({*_command_names(), *STAGE_WORDS})
+        words = sorted({*command_names(), *STAGE_WORDS})
         return [CompletionItem(word) for word in words if word.startswith(incomplete)]
 
 
@@ -105,6 +103,9 @@ def _run() -> int:
         return _report(BadInput(error.format_message(), hint="--help lists the options."))
     except OSError as error:
         return _report(from_os_error(error))
+    except RecursionError:
+        # The JSON, TOML and YAML parsers all recurse, and have no error of their own for it.
+        return _report(BadInput("A file is nested too deeply to be read", hint="Check the files you named."))
     except Interrupted as stop:
         console.say(f"Stopped by {signal.Signals(stop.signal_number).name}.")
         return 128 + stop.signal_number
@@ -113,9 +114,16 @@ def _run() -> int:
 def main() -> NoReturn:
     # Loading pydantic makes many objects and no garbage; collecting would be a fifth of a quick run.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper) and isinstance(sys.stdout.buffer, io.RawIOBase):
+        # Under PYTHONUNBUFFERED, Python drops the rest of a write that a full disk cuts short.
+        sys.stdout = open(sys.stdout.fileno(), "w", 1, sys.stdout.encoding, closefd=False)  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     status = _run()
+    try:
+        console.check_output()
+    except Problem as problem:
+        status = max(status, _report(problem))
     gc.freeze()
     sys.exit(status)

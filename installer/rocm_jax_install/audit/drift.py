@@ -29,7 +29,7 @@ _CLOCK_SLACK_SECONDS = 2
 
 @dataclass(frozen=True)
 class Drift:
-    """Drift has a `repair`. What is the user's own has none."""
+    """One difference from the record. The user's own additions and edits have no `repair`."""
 
     kind: Kind
     name: str
@@ -68,7 +68,7 @@ class Audit:
         return [*added, *self._checkouts()]
 
     def _command(self, stage: str | None = None) -> str:
-        """A plain run repairs what it can see for itself. Naming a stage forces that one."""
+        """The command that repairs drift: a plain `all`, or --force on the named stage."""
         plain = "manifest" if self.record.partial else "all"
         words = f"{stage} --force" if stage else plain
         return f"rocm-jax-install {words} --prefix {shlex.quote(str(self.prefix.path))}"
@@ -111,6 +111,7 @@ class Audit:
             yield Drift("package", owner, message, _some(lines), self._command("venv"))
 
     def _own_files(self) -> Iterator[Drift]:
+        changed: dict[str, list[str]] = {}
         for name, digest in self.record.files.items():
             path = self.generation.path / name
             if not path.is_file():
@@ -119,10 +120,16 @@ class Audit:
                 what = f"has the sha256 {found[:12]}, not {digest[:12]}"
             else:
                 continue
-            if "librccl" in name:
+            if (stage := name.partition("/")[0]) != "rocm" and stage in self.record.stages:
+                changed.setdefault(stage, []).append(f"{name} {what}")
+            elif "librccl" in name:
                 yield Drift("component", "rccl", "RCCL was replaced", [f"{name} {what}"], self._command())
             else:
                 yield Drift("file", name, f"{name} was changed", [f"it {what}"], self._command())
+        for stage, lines in changed.items():
+            yield Drift(
+                "component", stage, f"Files of {stage} were changed", _some(lines), self._command(stage)
+            )
         link = self.prefix.path / "env.sh"
         is_active = self.prefix.current.resolve() == self.generation.path.resolve()
         if is_active and link.resolve() != self.generation.env_script.resolve():

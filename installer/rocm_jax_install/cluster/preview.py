@@ -1,5 +1,6 @@
 """Dry runs and batch scripts: what would be run, without reaching any node."""
 
+import itertools
 import os
 import shlex
 import sys
@@ -80,6 +81,7 @@ def describe(
 
 def batch_script(choice: Nodes, arguments: Sequence[str]) -> str:
     """A script that runs the installer with these arguments inside the allocation."""
-    lines = ["#!/bin/sh", *launcher_for(choice, os.environ).batch_directives()]
+    requeues = any(each.startswith("--restarts=") for each in itertools.takewhile("--".__ne__, arguments))
+    lines = ["#!/bin/sh", *launcher_for(choice, os.environ).batch_directives(requeues=requeues)]
     lines += ["", f"cd {shlex.quote(os.getcwd())} || exit", f"exec {shlex.join(own_command())} \\"]
     return "\n".join([*lines, f"    {shlex.join(arguments)}"])
