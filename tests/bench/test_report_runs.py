@@ -190,6 +190,16 @@ def test_what_only_the_launcher_saw_fails_the_run(tmp_path):
     assert training_check(run("report", tmp_path, "--json", expect=1).json)["detail"] == "n1 exited with 9"
 
 
+@pytest.mark.parametrize(("late_loss", "code"), [("7.800", 0), ("nan", 1)])
+def test_many_ranks_in_one_large_log(tmp_path, late_loss, code):
+    own, ranks = steps(0, 999, planned=1000), (3, 0, *range(4, 48))
+    text = "".join(f"{rank:2}: {line}\n" for line in own.splitlines() for rank in ranks)
+    text = re.sub(r"(17: completed step: 900,.*loss: ).*", rf"\g<1>{late_loss}", text)
+    folder_of(tmp_path, {"all.log": text, "own.log": own})
+    shared, alone = run("report", "all.log", "own.log", "--json", cwd=tmp_path, expect=code).json["sweeps"]
+    assert (shared["steps"], shared["metrics"]) == (1000, pytest.approx(alone["metrics"]))
+
+
 def messy_log(rng):
     """Ranks that lag and repeat, restarts, evaluations, and figures of every width and form."""
     label = rng.choice(["", "{}: ", "[20260101 10:00:00][\x1b[36mrank-{}/8\x1b[0m][INFO]     "])

@@ -35,6 +35,7 @@ _FACT_MARKS = (
     *("System Information: Jax", "Num_devices: ", "inished save in", "/jax/orbax/read"),
 )
 _FIGURE_MARKS = ("completed (step|profiler)", "Completed eval", "average loss after step", '"step"')
+_FIRST_TASK = re.compile(rb"\n( *0: ).{0,300}completed step")
 # MaxText prints three decimals.
 _ENDS_IN_SHORT_LOSS = re.compile(r"(?:\b|eval_)loss[:=] ?\d*(?:\.\d{0,2})?$")
 _HAS_FULL_LOSS = re.compile(r"loss[:=] ?\d+\.\d{3}")
@@ -156,8 +157,15 @@ class RunLog:
         facts = _lines_at(data, (end for number, end in matches if number < len(_FACT_MARKS)))
         self._read_facts(strip_colours(facts.decode()))
         if all_lines:
-            return data
+            return self._without_other_ranks(data)
         return _lines_at(data, (end for number, end in matches if len(_FACT_MARKS) <= number < len(marks)))
+
+    def _without_other_ranks(self, data: bytes) -> bytes:
+        """Once rank 0 is found under `srun --label`, only the verdict needs the other ranks' lines."""
+        if self._picker.shared and self._picker.rank == 0 and (label := _FIRST_TASK.search(data)):
+            own = (b"\n" + data).split(b"\n" + label[1])[1:]
+            return b"".join(label[1] + rest.partition(b"\n")[0] + b"\n" for rest in own)
+        return data
 
     def _read_facts(self, lines: str) -> None:
         for pattern in (_SETTING, _SYSTEM, _DEVICES):
