@@ -185,4 +185,6 @@ def test_real_text_goes_on_after_ctrl_c_as_if_nothing_had_happened(cpu_prefix, t
         assert (f"Resuming from the checkpoint of step {saved}." in done.stderr) == (folder == "stopped")
     whole = losses(tmp_path / "whole")
     assert 10.5 < whole[0] < 11.6
+    # MaxText does not log the step that it saves when it is told to stop.
+    del whole[saved]
     assert losses(tmp_path / "stopped") == pytest.approx(whole, abs=1e-4)
