@@ -24,7 +24,9 @@ def measure(name, *arguments, expect=0):
     child = subprocess.Popen([*cli.PROGRAM, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     assert os.waitstatus_to_exitcode(status) == expect, arguments
-    print(f"| {name} | {time.monotonic() - started:.1f} s | {usage.ru_maxrss / 1000:.0f} MB |", flush=True)
+    # A dry run does not wait for MaxText's process, so that one's memory would be missing.
+    memory = "" if "--dry-run" in arguments else f"{usage.ru_maxrss / 1000:.0f} MB"
+    print(f"| {name} | {time.monotonic() - started:.1f} s | {memory} |", flush=True)
 
 
 def main(prefix, megabytes=50):

@@ -130,9 +130,7 @@ def main(prefix, steps=200, folder=None):
         gap = max(abs(loss - wanted[step][0]) for step, losses in got.items() for loss in losses)
         again = sum(len(losses) - 1 for losses in got.values())
         same_places = len(calm.places()) == 2 and calm.places() == rough.places()
-        print(
-            f"\n{len(got)} of {steps} steps logged, {again} done twice. Largest difference of a loss: {gap:.2g}."
-        )
+        print(f"\n{len(got)} of {steps} steps logged, {again} done twice. Largest gap in loss: {gap:.2g}.")
         print(f"Each rank ends at the same place in the data: {same_places}.")
         endings = [each["ending"] for each in rough.attempts]
         as_planned = endings == ["time-limit", "failed", "node-lost", "finished"] and len(calm.attempts) == 1
