@@ -39,7 +39,7 @@ def _pinned_version(value: str) -> str:
 
 def _variable_name(name: str) -> str:
     if is_secret_name(name):
-        raise ValueError(f"{name} looks like a secret, and env.sh is no place for one: set it in your shell")
+        raise ValueError("this looks like a secret, and env.sh is no place for one: set it in your shell")
     return _matching(r"[A-Za-z][A-Za-z0-9_]*", "a variable name")(name)
 
 

@@ -150,7 +150,8 @@ def test_a_real_chained_traceback_keeps_the_first_exception():
 
 
 def test_what_training_survives_is_not_the_cause():
-    assert ids(*TRACEBACK, "KeyError: 1", "JAX detected proxy variable(s)", STEP) == []
+    assert ids(*TRACEBACK, "KeyError: 1", "JAX detected proxy variable(s): http_proxy", STEP) == []
+    assert "proxy" not in ids("JAX detected proxy variable(s) as distributed setup: no_proxy NO_PROXY")
     assert ids("No space left on device", STEP, *TRACEBACK, "KeyError: 1") == ["unknown", "disk-full"]
     assert ids(STEP, *TRACEBACK, "ModuleNotFoundError: No module named 'orbax'") == ["module-missing"]
 

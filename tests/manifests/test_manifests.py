@@ -42,7 +42,7 @@ GOOD = 'extends = "v26.7"\nname = "lab"\n\n[environment.defaults]\nGREETING = "g
         ),
         (
             'extends = "v26.5"\nenvironment.fixed.HF_TOKEN = "x"',
-            "environment.fixed.HF_TOKEN: HF_TOKEN looks like a secret",
+            "environment.fixed.HF_TOKEN: this looks like a secret",
         ),
         (
             'extends = "v26.5"\nenvironment.fixed."A;B" = "x"',

@@ -18,7 +18,17 @@ from rocm_jax_install.cluster import hosts, preview
 from rocm_jax_install.cluster.session import Job, Node, Session
 from rocm_jax_install.cluster.transport import PACKAGE
 
-_LIBRARIES = ("click", "distro", "filelock", "isal", "packaging", "pydantic", "pyelftools", "requests")
+_LIBRARIES = (
+    "click",
+    "distro",
+    "filelock",
+    "hyperscan",
+    "isal",
+    "packaging",
+    "pydantic",
+    "pyelftools",
+    "requests",
+)
 _LIBRARIES_FOR_TEXT = ("tomli", "tomli-w", "tqdm")
 _INSTALLING_TOOLS = ("patchelf", "uv", "wheel")
 _MINOR = f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -153,7 +153,8 @@ def _check_verbs(machine: Machine) -> Iterator[Finding]:
         )
     if machine.is_live and (lister := shutil.which("ibv_devices", path=machine.env.get("PATH"))):
         for found in explain_lines(process.run([lister], env=machine.env, timeout=10, check=False).tail):
-            yield Finding("warning", found.title, found.fix, evidence=(found.evidence,))
+            if found.known:
+                yield Finding("warning", found.title, found.fix, evidence=(found.evidence,))
 
 
 def check_interface(machine: Machine) -> Iterator[Finding]:
