@@ -42,8 +42,8 @@ def main(prefix, what, older=None):
     prefix, ours = Path(prefix).resolve(), cli.ROOT / "rocm-jax-install"
     commands = {"older": train(Path(older, "rocm-jax-install"), prefix)} if older else {}
     commands |= {
-        "ours": train(ours, prefix),
         "ours, --no-validate": train(ours, prefix, "--no-validate"),
+        "ours, --node-local": train(ours, prefix, "--node-local"),
         "ours, --no-validate --node-local": train(ours, prefix, "--no-validate", "--node-local"),
     }
     with tempfile.TemporaryDirectory(prefix="rji-start-") as folder:
