@@ -48,7 +48,7 @@ def read_stored(model: type[_V], path: Path, hint: str | None = None) -> _V:
         return model.model_validate(data)
     except ValidationError as error:
         cause = validation.describe(error.errors()[0])
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         cause = str(error)
     raise BadInput(f"{path} is damaged: {cause}", hint=hint)
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from packaging.utils import canonicalize_name
 
 from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.redact import redact
 from rocm_jax_install.fetching import git, mirrors
 from rocm_jax_install.host import gpus
 from rocm_jax_install.python.requirements import as_floors
@@ -103,3 +104,9 @@ def test_downloads_and_git_rewrite_a_url_alike(path, rules):
     ).strip()
     assert mirrors.rewrite(url, rules) == by_git
     assert (by_git == url) == (not any(url.startswith(source) for source in rules))
+
+
+def test_a_hub_token_is_masked_and_a_name_that_starts_alike_is_not():
+    assert (
+        redact("hf_" + "aB3" * 11 + " in hf_data_processing_test.py") == "*** in hf_data_processing_test.py"
+    )

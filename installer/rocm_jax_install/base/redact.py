@@ -34,7 +34,10 @@ _QUERY_SECRET = re.compile(
     r"([?&][\w-]*(?:token|sig|signature|key|secret|password|credential|auth)[\w-]*=)[^&\s'\"#]+",
     re.IGNORECASE,
 )
-_KNOWN_TOKEN = re.compile(r"\b(?:(?:hf|gh[opsur]|github_pat)_[A-Za-z0-9_]{16,}|A[KS]IA[A-Z0-9]{16}\b)")
+# MaxText has names such as hf_data_processing_test, so an hf_ token needs one long word.
+_KNOWN_TOKEN = re.compile(
+    r"\b(?:(?:hf(?=\w{0,40}?[A-Za-z0-9]{16})|gh[opsur]|github_pat)_\w{16,}|A[KS]IA[A-Z0-9]{16}\b)", re.ASCII
+)
 # A shorter value, such as "1" or "true", would mask innocent text.
 _SHORTEST_SECRET = 8
 
