@@ -48,8 +48,10 @@ def read_stored(model: type[_V], path: Path, hint: str | None = None) -> _V:
         return model.model_validate(data)
     except ValidationError as error:
         cause = validation.describe(error.errors()[0])
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         cause = str(error)
+    except RecursionError:
+        cause = "it is nested too deeply"
     raise BadInput(f"{path} is damaged: {cause}", hint=hint)
 
 
