@@ -191,7 +191,7 @@ def test_tiny_llama_trains_across_two_nodes(lab, engine, tmp_path, cpu_prefix):
     assert result["last_step"]["loss"] < result["first_step"]["loss"] / 2
     for rank in (0, 1):
         log = (tmp_path / f"rank-{rank}.log").read_text()
-        assert "Num_devices: 2," in log
+        assert "Num_devices: 2," in log and f"jax_cache_dir: {tmp_path}/" in log
         assert "completed step: 9," in log
     assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 10
     assert not lab.leftovers()

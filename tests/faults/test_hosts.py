@@ -58,7 +58,7 @@ def test_11_two_users_on_one_cache_do_not_interfere(world, server, once):
             Trial(site, once).assert_as_clean("rccl")
         carol = users.hand_over(alice.beside("carol"), BOB + 1)
         carol.install("rccl", "--cache", cache, "--offline")
-        assert alice.control.names() == ["rccl", "rccl"]
+        assert alice.control.names() == ["rccl"]
 
 
 def test_24_missing_tools_and_headers_are_all_reported_before_any_download(trial, site, server):

@@ -187,7 +187,8 @@ def decide(
             chosen.default(options.untuned(named, record), "our default, untuned")
     chosen.default({"dataset_type": "synthetic", "run_name": model.name}, "our default")
     places = options.in_folder(training.folder)
-    if training.compilation_cache:
+    # On CPUs only rank 0 finds its programs there, and it gives up on the others while they compile.
+    if training.compilation_cache and (alone or not on_cpu):
         del places["jax_cache_dir"]
         chosen.default({"jax_cache_dir": training.compilation_cache}, "shared by your runs")
     chosen.default(places, "the run's folder")
