@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rocm_jax_install.base.console import plain
 from rocm_jax_install.logs.findings import LogFinding, merged
+from rocm_jax_install.logs.origin import origin
 from rocm_jax_install.logs.scan import ErrorLine, Scan, Sighting
 from rocm_jax_install.logs.signatures import Signature, catalogue
 from rocm_jax_install.logs.sources import Log
@@ -104,7 +105,7 @@ def _unknown_traceback(log: Log, causes: Sequence[Sighting]) -> LogFinding | Non
     nearby = traceback.line - _SAME_FAILURE
     if any(seen.last_line >= nearby and not seen.only_warned for seen in causes):
         return None
-    finding = _unknown(log, traceback.moment, [traceback.exception, *traceback.frames], traceback.rank)
+    finding = _unknown(log, traceback.moment, [traceback.exception], traceback.rank, traceback.frames)
     return replace(
         finding,
         evidence=_evidence(traceback.exception),
@@ -204,12 +205,17 @@ def _last_line_of(scan: Scan, id: str) -> int:
     return max((seen.last_line for seen in scan.sightings.values() if seen.signature.id == id), default=0)
 
 
-def _unknown(log: Log, moment: Moment, lines: Sequence[str], rank: int | None) -> LogFinding:
+def _unknown(
+    log: Log, moment: Moment, lines: Sequence[str], rank: int | None, frames: Sequence[str] = ()
+) -> LogFinding:
     finding = _finding(catalogue()["unknown"], log, moment, {}, rank)
     code = name_for_number(lines[0])
-    if component := catalogue().component(code, *lines):
-        title = f"The cause is unknown; {component.name} reported{code or ' this error'}"
-        return replace(finding, title=title, fix=component.fix, component=component.name)
+    if component := catalogue().component(code) or origin(lines, frames):
+        title = f"The cause is unknown; {plain(component.name)} reported{code or ' this error'}"
+        finding = replace(finding, title=title, fix=component.fix, component=plain(component.name))
+    if not code and (kind := catalogue().kind(lines[0])):
+        speaker = f" (reported by {finding.component})" if component else ""
+        return replace(finding, title=kind.title + speaker, fix=kind.fix)
     return finding
 
 

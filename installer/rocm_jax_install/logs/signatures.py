@@ -19,6 +19,7 @@ Role = Literal["cause", "effect", "symptom", "unknown", "warning", "context"]
 LONGEST_MESSAGE = 1500
 STEP_TEXTS = (b"completed step", b"completed profiler", b'"learning/loss"')
 TRACEBACK_HEADER = "Traceback (most recent call last)"
+_FRAME_TEXT = '.py", line '
 _FOLDER = Path(__file__).with_name("catalogue")
 
 
@@ -72,6 +73,15 @@ class Component:
 
 
 @dataclass(frozen=True)
+class Kind:
+    """A class of error, such as shapes that do not fit, whose cause the message does not settle."""
+
+    pattern: str
+    title: str
+    fix: str
+
+
+@dataclass(frozen=True)
 class Match:
     signature: Signature
     values: dict[str, str]
@@ -84,6 +94,7 @@ class Catalogue:
     harmless: re.Pattern[str]
     components: Sequence[Component] = ()
     errors: Mapping[str, Any] = field(default_factory=dict)
+    kinds: Sequence[Kind] = ()
 
     def __getitem__(self, id: str) -> Signature:
         return self._by_id[id]
@@ -91,7 +102,7 @@ class Catalogue:
     @functools.cached_property
     def search(self) -> TextSearch:
         """Finds every line that is worth reading."""
-        others = (*self.errors["text"], *status_codes.TEXTS, TRACEBACK_HEADER)
+        others = (*self.errors["text"], *status_codes.TEXTS, TRACEBACK_HEADER, _FRAME_TEXT)
         return TextSearch([*self._places, *STEP_TEXTS, *map(str.encode, others)])
 
     def matches(self, message: str) -> Iterator[Match]:
@@ -109,6 +120,9 @@ class Catalogue:
         """Whose words these are, going by the first line that tells."""
         pairs = ((line, each) for line in lines for each in self.components)
         return next((each for line, each in pairs if re.search(each.pattern, line)), None)
+
+    def kind(self, error: str) -> Kind | None:
+        return next((each for each in self.kinds if re.search(each.pattern, error[:LONGEST_MESSAGE])), None)
 
     @functools.cached_property
     def _by_id(self) -> dict[str, Signature]:
@@ -137,6 +151,7 @@ def catalogue() -> Catalogue:
         re.compile("|".join(index["harmless"])),
         [Component(**row) for row in _load("components")["component"]],
         index["errors"],
+        [Kind(**row) for row in _load("kinds")["kind"]],
     )
 
 

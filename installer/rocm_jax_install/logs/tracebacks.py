@@ -15,6 +15,10 @@ _EXCEPTION = re.compile(
     r"(?:[\w.<>]+\.)?_?[A-Z]\w*[a-z]\w*(?::|$)|(?:\w+\.)+\w*error: "
     r"|(?:E?\s+|\S.{0,60}?[|\]] )[\w.]*(?:Error|Exception|Interrupt)(?:: |$)"
 )
+# IPython before version 8 starts a frame with the bare path.
+_FRAME = re.compile(r"\s*File |[/~]\S+\.py in ")
+_CALL = re.compile(r'\s*File "[^"]+", line \d+, in ')
+_NAMED_ERROR = re.compile(r"\s*[\w.]*(?:Error|Exception)(?:: |$)")
 _CHAINED = ("The above exception was the direct cause", "During handling of the above exception")
 
 
@@ -27,6 +31,8 @@ class Traceback:
     count: int = 1
     moment: Moment = field(default_factory=Moment)
     ignored: bool = False
+    # With no header, as in the tail of a log, frames are a traceback only if an exception ends them.
+    has_header: bool = True
 
     @property
     def exception(self) -> str:
@@ -35,7 +41,7 @@ class Traceback:
     @property
     def frames(self) -> list[str]:
         """The lines that name a file, the innermost first."""
-        return [line for line in reversed(self.lines) if line.lstrip().startswith("File ")]
+        return [line for line in reversed(self.lines) if _FRAME.match(line)]
 
 
 class Tracebacks:
@@ -62,11 +68,16 @@ class Tracebacks:
             self._announced[rank] = self._last_ended[rank]
         elif TRACEBACK_HEADER in message:
             self._start(rank, moment)
+        elif rank not in self._open and _CALL.match(message):
+            self._open[rank] = Traceback(rank, moment.line, has_header=False)
         traceback = self._open.get(rank)
         if not traceback or not message.strip():
             return None
         ends = TRACEBACK_HEADER not in message and _EXCEPTION.match(message)
-        if not (ends or message[0].isspace() or message.startswith("File ") or TRACEBACK_HEADER in message):
+        if not traceback.has_header and not _continues(traceback, message):
+            del self._open[rank]
+            return None
+        if not (ends or message[0].isspace() or _FRAME.match(message) or TRACEBACK_HEADER in message):
             return None
         traceback.lines.append(message)
         traceback.line, traceback.moment = moment.line, moment
@@ -109,4 +120,13 @@ class Tracebacks:
 
     def _close_older_than(self, line: float) -> None:
         for stale in [each for each in self._open.values() if each.line < line]:
-            self.keep_as_unknown(self._open.pop(stale.rank))
+            del self._open[stale.rank]
+            if stale.has_header:
+                self.keep_as_unknown(stale)
+
+
+def _continues(traceback: Traceback, message: str) -> bool:
+    """Whether a line belongs to frames that have no header. A printed stack ends in no error."""
+    if _CALL.match(message) or _NAMED_ERROR.match(message):
+        return True
+    return message[0].isspace() and any(map(_CALL.match, list(traceback.lines)[-2:]))

@@ -1,0 +1,56 @@
+import pytest
+
+from rocm_jax_install.logs.explain import explain_lines
+
+HEADER = "Traceback (most recent call last):"
+SITE = "/opt/primus/venv/lib/python3.12/site-packages"
+STEP = "completed step: 5, seconds: 1.0, loss: 2.0"
+
+
+def frames(*paths):
+    return [line for path in paths for line in (f'  File "{path}", line 7, in go', "    go()")]
+
+
+@pytest.mark.parametrize("header", [[HEADER], []])
+@pytest.mark.parametrize(
+    ("paths", "component"),
+    [
+        (["run.py", f"{SITE}/optax/_src/update.py"], "optax"),
+        (["run.py", f"{SITE}/grain/_src/pool.py", "/usr/lib/python3.12/queue.py"], "the data loader"),
+        ([f"{SITE}/orbax/checkpoint/utils.py", f"{SITE}/etils/epath/gpath.py"], "Orbax or TensorStore"),
+        ([f"{SITE}/jax/_src/pjit.py", "/home/me/model.py"], "model.py"),
+    ],
+)
+def test_the_innermost_frames_name_the_component(header, paths, component):
+    (finding,) = explain_lines([*header, *frames(*paths), "KeyError: 1"])
+    assert (finding.id, finding.component) == ("unknown", component)
+
+
+@pytest.mark.parametrize(
+    ("line", "component"),
+    [("omegaconf.errors.ConfigKeyError: Missing key a", "omegaconf"), ("git: error: bad object", "git")],
+)
+def test_a_line_alone_names_its_package_or_command(line, component):
+    assert explain_lines([line])[0].component == component
+
+
+def test_a_stack_that_was_only_printed_is_no_failure():
+    stack = frames("run.py", "model.py")
+    assert explain_lines([STEP, *stack]) == explain_lines([STEP, *stack, "Done"]) == []
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        ("TypeError: jit() got an unexpected keyword argument 'abstracted_axes'", "versions do not fit"),
+        ("TypeError: add got incompatible shapes for broadcasting: (2,), (3,).", "shapes of arrays"),
+        ("TypeError: lax.add requires arguments to have the same dtypes, got int32, float32.", "data type"),
+        ("json.decoder.JSONDecodeError: Expecting value: line 1 column 1 (char 0)", "cannot be parsed"),
+        ("KeyError: 'mesh'", "The cause is unknown"),
+    ],
+)
+def test_a_class_of_error_is_named_but_not_called_a_cause(error, words):
+    (finding,) = explain_lines([HEADER, *frames(f"{SITE}/flax/nnx/module.py"), error])
+    assert words in finding.title
+    assert "Flax" in finding.title
+    assert (finding.role, finding.traceback[-1]) == ("unknown", error)
