@@ -10,6 +10,7 @@ from rocm_jax_install.logs.steps import Moment
 _KEPT_LINES, _KEPT_TRACEBACKS, _LONGEST_LINE = 40, 50, 2000
 # How many other lines may lie between two of one traceback.
 _LONGEST_GAP = 2000
+_LONGEST_WITHOUT_HEADER = 200
 # pip, uv and pytest indent a whole traceback, so there the exception's name has to tell.
 _EXCEPTION = re.compile(
     r"(?:[\w.<>]+\.)?_?[A-Z]\w*[a-z]\w*(?::|$)|(?:\w+\.)+\w*error: "
@@ -33,6 +34,7 @@ class Traceback:
     ignored: bool = False
     # With no header, as in the tail of a log, frames are a traceback only if an exception ends them.
     has_header: bool = True
+    first_line: int = 0
 
     @property
     def exception(self) -> str:
@@ -69,7 +71,7 @@ class Tracebacks:
         elif TRACEBACK_HEADER in message:
             self._start(rank, moment)
         elif rank not in self._open and _CALL.match(message):
-            self._open[rank] = Traceback(rank, moment.line, has_header=False)
+            self._open[rank] = Traceback(rank, moment.line, has_header=False, first_line=moment.line)
         traceback = self._open.get(rank)
         if not traceback or not message.strip():
             return None
@@ -127,6 +129,8 @@ class Tracebacks:
 
 def _continues(traceback: Traceback, message: str) -> bool:
     """Whether a line belongs to frames that have no header. A printed stack ends in no error."""
+    if traceback.line - traceback.first_line > _LONGEST_WITHOUT_HEADER:
+        return False  # A log of nothing but stacks would be read line by line.
     if _CALL.match(message) or _NAMED_ERROR.match(message):
         return True
     return message[0].isspace() and any(map(_CALL.match, list(traceback.lines)[-2:]))
