@@ -54,7 +54,9 @@ class Jax(Stage[JaxSettings]):
     needs = ("venv", "rocm")
 
     def describe(self) -> Description:
-        return Description(fixups.setting(self.release, "plugin_names", "flaxlib_source"))
+        # The version comes first in the plan's reasons.
+        own = fixups.setting(self.release, "plugin_names", "flaxlib_source")
+        return Description({"jax": self.spec.version, **own})
 
     def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
         site_packages, switched_on = context.generation.site_packages, self.release.fixups

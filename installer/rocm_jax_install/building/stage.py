@@ -172,7 +172,7 @@ class Stage(Generic[S]):
             + ("" if pin.dependencies else " alone")
             for name, pin in self.pins().items()
         }
-        return {**pins, **self.description.settings}
+        return {**self.description.settings, **pins}
 
     def fitting_inputs(self) -> Iterator[Inputs]:
         """The inputs of every build that would serve, the best first."""

@@ -6,7 +6,7 @@ for, and prints that environment as it really is.
 
 import importlib
 import json
-import multiprocessing
+import multiprocessing.resource_tracker
 import os
 import runpy
 import signal
@@ -85,6 +85,8 @@ def keep_sigterm_for_jax() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         threading.Event().wait()
 
+    # Started later, for the first worker, this helper process would lift the block.
+    multiprocessing.resource_tracker.ensure_running()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     threading.Thread(target=receive, daemon=True).start()
 
