@@ -4,6 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from rocm_jax_install.base.errors import BadInput
+
 
 def key_of(error: Mapping[str, Any]) -> str:
     """The dotted key of one of `ValidationError.errors()`."""
@@ -23,3 +27,11 @@ def complaint(error: Mapping[str, Any]) -> str:
 
 def describe(error: Mapping[str, Any]) -> str:
     return f"{key_of(error)}: {complaint(error)}"
+
+
+def parse_size(size: str, setting: str, example: str) -> int:
+    """The bytes of a size such as 200GB, which the user gave as `setting`."""
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(size))
+    except ValidationError:
+        raise BadInput(f"{setting}: {size!r} is not a size, such as {example}") from None

@@ -3,22 +3,13 @@
 import time
 from pathlib import Path
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
-
 from rocm_jax_install.base import console
-from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.text import format_size, format_table
+from rocm_jax_install.base.validation import parse_size
 from rocm_jax_install.fetching import pruning
 from rocm_jax_install.fetching.pruning import Item
 
 _LARGEST_SHOWN = 10
-
-
-def _bytes(size: str) -> int:
-    try:
-        return int(TypeAdapter(ByteSize).validate_python(size))
-    except ValidationError:
-        raise BadInput(f"--max-size: {size!r} is not a size, such as 200GB or 1.5TiB") from None
 
 
 def _total(items: list[Item]) -> int:
@@ -47,7 +38,7 @@ def _summary(items: list[Item]) -> str:
 def clean_cache(
     root: Path, unused_days: float | None, max_size: str | None, *, dry_run: bool, as_json: bool
 ) -> None:
-    limit = None if max_size is None else _bytes(max_size)
+    limit = None if max_size is None else parse_size(max_size, "--max-size", "200GB or 1.5TiB")
     items = pruning.list_items(root)
     chosen = pruning.choose(items, unused_days=unused_days, max_size=limit)
     gone = chosen if dry_run else pruning.delete(chosen)

@@ -5,10 +5,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
-
 from rocm_jax_install.base import files
-from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.validation import parse_size
 from rocm_jax_install.cluster.facts import fingerprint
 from rocm_jax_install.state.prefix import Generation
 
@@ -17,17 +15,18 @@ _DEFAULT_SIZE = "10GB"
 
 
 def _limit(user: Mapping[str, str]) -> int:
-    size = user.get(SIZE_VARIABLE) or _DEFAULT_SIZE
-    try:
-        return int(TypeAdapter(ByteSize).validate_python(size))
-    except ValidationError:
-        raise BadInput(f"{SIZE_VARIABLE}: {size!r} is not a size, such as {_DEFAULT_SIZE}") from None
+    return parse_size(user.get(SIZE_VARIABLE) or _DEFAULT_SIZE, SIZE_VARIABLE, _DEFAULT_SIZE)
+
+
+def kernels_folder(generation: Generation) -> Path:
+    """This user's place in the prefix for whatever a run compiles."""
+    return generation.path.parent.parent / f"cache/kernels-{os.getuid()}"
 
 
 def folder_for(generation: Generation, user: Mapping[str, str]) -> Path | None:
     """In the prefix if the user can write there, else in their home. None if it is off, or has no place."""
     home = user.get("XDG_CACHE_HOME") or (user.get("HOME") and f"{user['HOME']}/.cache")
-    places = [generation.path.parent.parent / f"cache/kernels-{os.getuid()}"]
+    places = [kernels_folder(generation)]
     places += [Path(home, "rocm-jax-install").absolute()] if home else []
     place = next(filter(files.can_write, places), None)
     return place / "jax" / files.key_of(fingerprint(generation.path)) if place and _limit(user) else None

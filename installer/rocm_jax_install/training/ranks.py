@@ -1,7 +1,6 @@
 """What each rank is given: its variables, its command, and the files that go with them."""
 
 import json
-import os
 import re
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from rocm_jax_install.cluster.variables import Setting, Settings
 from rocm_jax_install.env.activation import inside
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import primus
+from rocm_jax_install.training import compilation_cache, primus
 from rocm_jax_install.training.options import Options
 from rocm_jax_install.training.recipe import Recipe, Training, xla_flags
 
@@ -48,7 +47,7 @@ def add_variables(
         variables.default(settings, "HF_HUB_CACHE", cache / "huggingface/hub", source)
         variables.default(settings, "HF_DATASETS_CACHE", cache / "huggingface/datasets", source)
     # Compiled kernels take minutes, so they outlive the run where they can.
-    shared = generation.path.parent.parent / f"cache/kernels-{os.getuid()}"
+    shared = compilation_cache.kernels_folder(generation)
     for name, folder in record.activation.per_user.items():
         place = (shared, "the prefix") if files.can_write(shared) else (cache, source)
         variables.default(settings, name, place[0] / folder, place[1])
