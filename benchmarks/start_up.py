@@ -1,9 +1,13 @@
 """What a job asks of the prefix's file system, and its time to the first step.
 
 Usage: benchmarks/run start_up PREFIX calls|times [OLDER_CHECKOUT]
+       benchmarks/run start_up PREFIX slow      (as root, with bindfs)
 """
 
+import contextlib
+import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -11,7 +15,9 @@ import time
 from pathlib import Path
 
 import cli
+from sites import wait_for
 
+ROUNDS = 3
 CALLS = "%file,read,pread64,getdents64,fstat,mmap,lseek,close"
 
 
@@ -38,23 +44,50 @@ def first_step(command, env, folder):
     return seconds
 
 
+@contextlib.contextmanager
+def slow_mount(prefix):
+    """Lay a FUSE file system over the prefix, whose server waits 1 ms before it answers each request."""
+    delay = ["strace", "--output=/dev/null", "--trace=writev", "--inject=writev:delay_enter=1000"]
+    server = subprocess.Popen([*delay, "bindfs", "-f", "-o", "nonempty", prefix, prefix])
+    try:
+        wait_for(lambda: os.path.ismount(prefix), "the mount")
+        started = time.monotonic()
+        for number in range(1000):
+            os.path.exists(f"{prefix}/absent-{number}")
+        print(f"One operation takes {time.monotonic() - started:.2f} ms", flush=True)
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", prefix])
+        server.wait()
+
+
+def show_times(commands, env, folder):
+    seconds = {label: [] for label in commands}
+    for _ in range(ROUNDS):
+        for label, command in commands.items():
+            seconds[label].append(first_step(command, env, folder))
+    for label, each in seconds.items():
+        print(f"{label}: {statistics.median(each):.1f} s ({min(each):.1f} to {max(each):.1f})", flush=True)
+
+
 def main(prefix, what, older=None):
     prefix, ours = Path(prefix).resolve(), cli.ROOT / "rocm-jax-install"
     commands = {"older": train(Path(older, "rocm-jax-install"), prefix)} if older else {}
-    commands |= {
-        "ours, --no-validate": train(ours, prefix, "--no-validate"),
-        "ours, --node-local": train(ours, prefix, "--node-local"),
-        "ours, --no-validate --node-local": train(ours, prefix, "--no-validate", "--node-local"),
-    }
+    commands |= {"ours": train(ours, prefix), "ours, --node-local": train(ours, prefix, "--node-local")}
     with tempfile.TemporaryDirectory(prefix="rji-start-") as folder:
         env = cli.environment({"SRC_DIR": folder})
         # Fills the compilation cache, and makes the node's copy.
-        first_step(train(ours, prefix, "--no-validate", "--node-local"), env, folder)
-        for label, command in commands.items():
-            if what == "calls":
+        first_step(commands["ours, --node-local"], env, folder)
+        if what == "calls":
+            for label, command in commands.items():
                 print(f"{label}: {calls(command, prefix, env, folder)} calls", flush=True)
-            else:
-                print(f"{label}: {first_step(command, env, folder):.1f} s", flush=True)
+        elif what == "times":
+            show_times(commands, env, folder)
+        else:
+            show_times({"on the local disk": commands["ours"]}, env, folder)
+            with slow_mount(prefix):
+                show_times({"slow, --node-local": commands["ours, --node-local"]}, env, folder)
+                print(f"slow, once: {first_step(commands['ours'], env, folder):.1f} s")
 
 
 main(*sys.argv[1:])

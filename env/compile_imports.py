@@ -16,6 +16,10 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType
 
 _IMPORT = dis.opmap["IMPORT_NAME"]
+_JUMP_IF_FALSE = dis.opmap["POP_JUMP_IF_FALSE"]
+_NO_EFFECT = {dis.opmap.get("CACHE"), dis.opmap.get("TO_BOOL")}
+# The low bit of LOAD_ATTR's argument is a flag.
+_NAME_SHIFTS = {dis.opmap["LOAD_NAME"]: 0, dis.opmap["LOAD_ATTR"]: 1}
 _BATCH = 8
 
 
@@ -31,24 +35,33 @@ def find(name: str) -> ModuleSpec | None:
     return importlib.machinery.PathFinder.find_spec(last, folders) if folders else None
 
 
+def instructions(code: CodeType, end: int) -> Iterator[tuple[int, int, int]]:
+    """The offset, opcode and argument of each. `dis.get_instructions` would add a fifth to the compiling."""
+    data, high_bits = code.co_code, 0
+    for offset in range(0, end, 2):
+        if (opcode := data[offset]) == dis.EXTENDED_ARG:
+            high_bits = (high_bits | data[offset + 1]) << 8
+        elif opcode not in _NO_EFFECT:
+            yield offset, opcode, high_bits | data[offset + 1]
+            high_bits = 0
+
+
 def imports_of(code: CodeType, package: str) -> Iterator[str]:
     """Every name that the top level may import, whether a module or not, less those for type checkers."""
-    end, skip_to = code.co_code[::2].rfind(_IMPORT) * 2, 0
-    recent: list[dis.Instruction] = []
-    for each in dis.get_instructions(code) if end >= 0 else ():
-        if each.offset > end:
-            return
-        if each.offset < skip_to or each.opname in ("EXTENDED_ARG", "TO_BOOL"):
+    skip_to, before_last, last = 0, (0, 0), (0, 0)
+    for offset, opcode, argument in instructions(code, code.co_code[::2].rfind(_IMPORT) * 2 + 2):
+        if offset < skip_to:
             continue
-        if each.opname == "POP_JUMP_IF_FALSE" and recent[-1].argval == "TYPE_CHECKING":
-            skip_to = each.argval
-        elif each.opcode == _IMPORT:
-            level, names = recent[-2].argval, recent[-1].argval
+        if opcode == _JUMP_IF_FALSE and last[0] in _NAME_SHIFTS:
+            if code.co_names[last[1] >> _NAME_SHIFTS[last[0]]] == "TYPE_CHECKING":
+                skip_to = offset + 2 + 2 * argument
+        elif opcode == _IMPORT:
+            level = code.co_consts[before_last[1]] if before_last[0] in dis.hasconst else before_last[1]
             base = package.rsplit(".", level - 1)[0] if level else ""
-            module = ".".join(filter(None, (base, each.argval)))
+            module = ".".join(filter(None, (base, code.co_names[argument])))
             yield module
-            yield from (f"{module}.{name}" for name in names or ())
-        recent = [*recent[-1:], each]
+            yield from (f"{module}.{name}" for name in code.co_consts[last[1]] or ())
+        before_last, last = last, (opcode, argument)
 
 
 def compile_modules(names: list[str]) -> set[str]:

@@ -16,6 +16,7 @@ PARTS = {
     "tarball": tarball.compare,
     "scale": tarball.scale,
     "python": python_stack.compare,
+    "verified": python_stack.against_first_release,
     "path": critical_path.compare,
 }
 

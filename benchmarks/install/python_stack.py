@@ -4,6 +4,7 @@ import collections
 import os
 import shutil
 import statistics
+import subprocess
 from importlib.metadata import Distribution
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from packaging.requirements import Requirement
 
 import cli
 from sites import python312
+
+FIRST_RELEASE = "cc36177"
 
 
 def write_floors(prefix, path):
@@ -26,8 +29,8 @@ def write_floors(prefix, path):
     path.write_text("\n".join(f"{each.name}{each.specifier}" for each in wanted))
 
 
-def ours(prefix, *arguments):
-    command = [cli.ROOT / "rocm-jax-install", "all", "--prefix", prefix, "--python", python312(), *arguments]
+def ours(prefix, *arguments, checkout=cli.ROOT):
+    command = [checkout / "rocm-jax-install", "all", "--prefix", prefix, "--python", python312(), *arguments]
     return timed(command, env=cli.environment())
 
 
@@ -94,3 +97,23 @@ def compare(world, folder, payloads, rounds):
     report("A second prefix from the cache", guide, ("ours", times["second"]), "6x or more")
     report("The same with --link-packages", guide, ("ours", times["linked"]))
     report("Starting on a read-only prefix", ("no bytecode", times["bare start"]), ("ours", times["start"]))
+
+
+def against_first_release(world, folder, payloads, rounds):
+    """Verified installs by this checkout and by the first release, each with a cache of its own."""
+    older, times = folder / "older", collections.defaultdict(list)
+    older.mkdir()
+    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=cli.ROOT)
+    subprocess.run(["tar", "--extract"], input=archive, cwd=older, check=True)
+    for checkout in (older, cli.ROOT):
+        timed([checkout / "rocm-jax-install", "--version"])
+    for _ in range(rounds):
+        for checkout in (older, cli.ROOT):
+            work = folder / "round"
+            for name in ("cold", "second"):
+                seconds = ours(work / name, "--cpu", "--cache", work / "cache", checkout=checkout)
+                times[checkout, name].append(seconds)
+            shutil.rmtree(work)
+    for name, work, target in (("cold", "Cold", "1.7x"), ("second", "A second prefix", "2.5x")):
+        theirs = (FIRST_RELEASE, times[older, name])
+        report(f"{work}, verified", theirs, ("ours", times[cli.ROOT, name]), f"{target} or more")

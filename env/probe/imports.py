@@ -3,7 +3,8 @@
 import os
 import re
 import shlex
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 from .child import Exit, run, run_python
 from .report import GPU_TAKEN, CheckResult, Report
@@ -17,25 +18,46 @@ NO_GPU = re.compile(
     r"|ROCk module is NOT loaded|/dev/kfd|HSA_STATUS_ERROR_OUT_OF_RESOURCES|driver version is insufficient",
     re.IGNORECASE,
 )
+# The order in MaxText's data workers, where TensorFlow's LLVM can clash with ROCm's.
+DATA_WORKER = ("jax", "tensorflow")
+LONGEST_WAIT_SECONDS = 60
 
 
 def check_imports(spec: Spec, report: Report) -> list[str]:
-    """Import each module in a process of its own, so that none hides or causes another's fault.
+    """Import each module first in a fresh process, so that none hides or causes another's fault.
 
     Returns the modules that imported.
     """
+    lines = [(module,) for module in spec.imports] + [DATA_WORKER] * (set(DATA_WORKER) <= set(spec.imports))
     with ThreadPoolExecutor(spec.imports_at_once) as pool:
-        started = {module: pool.submit(check_import, spec, module) for module in spec.imports}
-        pair = {"jax", "tensorflow"}
-        together = pool.submit(check_tensorflow_after_jax, spec) if pair <= started.keys() else None
+        started = {
+            line: pool.submit(import_in_worker, spec, *line)
+            for line in lines
+            if not any(begins_with(other, line) for other in lines)
+        }
+
+        def outcome(module: str) -> CheckResult:
+            if own := started.get((module,)):
+                return judge_import(spec, module, own.result())
+            longer = next(future for line, future in started.items() if begins_with(line, (module,)))
+            # If that one fails or hangs, only a process of its own shows whether this module is to blame.
+            proven = wait([longer], LONGEST_WAIT_SECONDS).done and longer.result().code == 0
+            return judge_import(spec, module, longer.result() if proven else import_in_worker(spec, module))
+
         imported = [
             module
-            for module, outcome in started.items()
-            if report.check(f"import {module}", outcome.result).status == "passed"
+            for module in spec.imports
+            if report.check(f"import {module}", partial(outcome, module)).status == "passed"
         ]
-        if together and pair <= set(imported):
-            report.check("tensorflow after jax", together.result)
+        if set(DATA_WORKER) <= set(imported):
+            worker = started[DATA_WORKER]
+            report.check("tensorflow after jax", lambda: judge_data_worker(spec, worker.result()))
     return imported
+
+
+def begins_with(line: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    """Whether Python runs `import OTHER` as the first part of `import LINE`: a.b begins with a."""
+    return line != other and len(other) == 1 and f"{line[0]}.".startswith(f"{other[0]}.")
 
 
 def import_in_worker(spec: Spec, *modules: str) -> Exit:
@@ -46,8 +68,7 @@ def import_in_worker(spec: Spec, *modules: str) -> Exit:
     return run_python("-c", code, variables=variables)
 
 
-def check_import(spec: Spec, module: str) -> CheckResult:
-    worker = import_in_worker(spec, module)
+def judge_import(spec: Spec, module: str, worker: Exit) -> CheckResult:
     if worker.code == 0:
         return CheckResult("passed", f"{module} imports")
     no_gpu = not spec.compute and NO_GPU.search(worker.cause)
@@ -59,9 +80,7 @@ def check_import(spec: Spec, module: str) -> CheckResult:
     return CheckResult("failed", worker.cause)
 
 
-def check_tensorflow_after_jax(spec: Spec) -> CheckResult:
-    """Import in the order of MaxText's data workers, where TensorFlow's LLVM can clash with ROCm's."""
-    worker = import_in_worker(spec, "jax", "tensorflow")
+def judge_data_worker(spec: Spec, worker: Exit) -> CheckResult:
     if worker.code == 0:
         return CheckResult("passed", "tensorflow imports after jax in a spawned worker")
     return CheckResult(

@@ -273,6 +273,20 @@ def test_tensorflow_that_crashes_after_jax(tmp_path, from_source, status):
     assert "Segmentation fault" in results["tensorflow after jax"]["detail"]
 
 
+@pytest.mark.parametrize(
+    ("package", "trainer", "failed", "runs"),
+    [("", "", set(), 1), ("", "1 / 0", {"stack.trainer"}, 2), ("1 / 0", "", {"stack", "stack.trainer"}, 2)],
+)
+def test_a_package_is_imported_again_only_to_find_the_blame(tmp_path, package, trainer, failed, runs):
+    (tmp_path / "site/stack").mkdir(parents=True)
+    counting = f"print(file=open({str(tmp_path / 'runs')!r}, 'a'), flush=True)\n"
+    modules = {"stack/__init__": counting + package, "stack/trainer": trainer}
+    results = probe(tmp_path, modules=modules, imports=["stack", "stack.trainer"])
+    assert having("failed", results) == {f"import {name}" for name in failed}
+    assert having("passed", results) == {f"import {name}" for name in {"stack", "stack.trainer"} - failed}
+    assert (tmp_path / "runs").read_text() == "\n" * runs
+
+
 def test_imports_leave_the_home_folder_alone(tmp_path):
     (tmp_path / "home").mkdir()
     keras = "import pathlib\n(pathlib.Path.home() / '.keras').mkdir()"

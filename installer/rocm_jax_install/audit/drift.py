@@ -51,7 +51,7 @@ class Audit:
 
     @property
     def prefix(self) -> Prefix:
-        return Prefix(self.generation.path.parent.parent)
+        return self.generation.prefix
 
     def drift(self) -> list[Drift]:
         packages = list(self._packages())

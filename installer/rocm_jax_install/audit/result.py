@@ -45,7 +45,7 @@ def as_data(result: Result) -> dict[str, Any]:
     )
     return {
         "format": 1,
-        "prefix": str(result.generation.path.parent.parent),
+        "prefix": str(result.generation.prefix.path),
         **record,
         "deep": result.deep,
         "components": [asdict(item) for item in result.items if item.kind == "component"],

@@ -184,10 +184,13 @@ def _guard(agent: Agent, scratch: str, lifeline: int) -> None:
     agent.send(fatal=farewell or "our process there was killed")
 
 
+def scratch_parent() -> str:
+    return next(filter(os.path.isdir, (os.environ.get("SRC_DIR", ""), tempfile.gettempdir())))
+
+
 def main() -> None:
     rank = int(sys.argv[1] if sys.argv[1].isdecimal() else os.environ[sys.argv[1]])
-    parent = next(filter(os.path.isdir, (os.environ.get("SRC_DIR", ""), tempfile.gettempdir())))
-    scratch = tempfile.mkdtemp(prefix="rocm-jax-node-", dir=parent)
+    scratch = tempfile.mkdtemp(prefix="rocm-jax-node-", dir=scratch_parent())
     agent = Agent(rank, float(sys.argv[2]), scratch)
     lifeline, held = os.pipe()
     if not os.fork():

@@ -22,13 +22,9 @@ class Image:
     sha256: str
 
 
-def _prefix(generation: Generation) -> Path:
-    return generation.path.parent.parent
-
-
 def _parts(generation: Generation) -> list[Path]:
     """The generation, then the folders of its prefix that it links to: checkouts, ROCm and Python."""
-    prefix = _prefix(generation)
+    prefix = generation.prefix.path
     targets = (
         path.resolve() for path in (*generation.path.iterdir(), generation.python) if path.is_symlink()
     )
@@ -55,7 +51,7 @@ def key_of(generation: Generation) -> str:
 
 
 def _pack(generation: Generation, path: Path) -> None:
-    prefix, links = _prefix(generation), []
+    prefix, links = generation.prefix.path, []
 
     def admit(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
         if member.issym() and os.path.isabs(member.linkname):
@@ -76,7 +72,7 @@ def _pack(generation: Generation, path: Path) -> None:
 @contextlib.contextmanager
 def of(generation: Generation, key: str, user: Mapping[str, str]) -> Iterator[Image]:
     """The prefix keeps each generation's latest image. Whoever cannot write it gets a temporary one."""
-    kept = _prefix(generation) / "cache/images"
+    kept = generation.prefix.cache / "images"
     for path in kept.glob(f"{generation.number}-{key}-*.tar"):
         if os.access(path, os.R_OK):
             yield Image(path, path.stem.rpartition("-")[2])

@@ -8,7 +8,7 @@ from typing import Any
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.text import format_size
-from rocm_jax_install.cluster import hosts, image, installer
+from rocm_jax_install.cluster import agent, hosts, image, installer, place_copy
 from rocm_jax_install.cluster.image import Image
 from rocm_jax_install.cluster.session import Job, Node, Session, grouped
 from rocm_jax_install.state.prefix import Generation
@@ -58,6 +58,15 @@ def _send(session: Session, made: Image, key: str, nodes: Sequence[Node], room: 
         answers |= _ask(session, {rank: [key, str(path), made.sha256] for rank, path in paths.items()})
         installer.ask(session, {rank: Job(["rm", str(paths[rank])]) for rank in unseen & paths.keys()}, 60)
     return answers
+
+
+def copy_here(generation: Generation) -> Generation | None:
+    """This machine's copy, if an earlier job has left one that is up to date."""
+    folder = place_copy.folder_under(Path(agent.scratch_parent()))
+    if not (folder.exists() and place_copy.is_private(folder)):
+        return None
+    copy = Generation(Path(folder, image.key_of(generation), *generation.path.parts[-2:]))
+    return copy if copy.complete else None
 
 
 def use_copies(session: Session, generation: Generation, user: Mapping[str, str]) -> Session:

@@ -40,15 +40,23 @@ class Hashing:
         return data
 
 
+def folder_under(parent: Path) -> Path:
+    return parent.resolve() / f"rocm-jax-copies-{os.getuid()}"
+
+
+def is_private(folder: Path) -> bool:
+    found = folder.lstat()
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
+
+
 def private_folder() -> Path:
     """Beside the scratch folder, and so under SRC_DIR or TMPDIR."""
-    folder = Path(__file__).resolve().parent.parent / f"rocm-jax-copies-{os.getuid()}"
+    folder = folder_under(Path(__file__).resolve().parent.parent)
     if not re.fullmatch(r"[\w/.,+=@%~-]+", str(folder)):
         raise ValueError(f"{folder} has characters that env.sh cannot hold")
     with contextlib.suppress(FileExistsError):
         folder.mkdir(0o700)
-    found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+    if not is_private(folder):
         raise ValueError(f"{folder} is not private to you")
     return folder
 

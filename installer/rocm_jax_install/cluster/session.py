@@ -273,7 +273,7 @@ def _meet(
     lacking = {rank: facts for rank, facts in found.items() if generation and not facts.generation}
     for rank, facts in lacking.items():
         assert generation
-        lost[rank] = f"{generation.path.parent.parent} holds {facts.instead or 'nothing'} there, not {wanted}"
+        lost[rank] = f"{generation.prefix.path} holds {facts.instead or 'nothing'} there, not {wanted}"
     missing = {names.get(rank, f"rank-{rank}"): reason for rank, reason in sorted(lost.items())}
     if missing and need_all:
         hint = launcher.hint

@@ -76,7 +76,7 @@ def _gpu_checks(machine: Machine, shell: Mapping[str, str], subject: Subject) ->
     yield "interface", network.check_interface(machine)
     # Another prefix's env.sh is undone by ours, so its ROCm is not in reach.
     own_shell = without_activation(shell)
-    own = [subject.generation.path.parent.parent.resolve()] if subject.generation else []
+    own = [subject.generation.prefix.path.resolve()] if subject.generation else []
     yield "other-rocm", foreign.check_other_rocm(Machine(machine.root, own_shell), own)
     yield "net-plugin", foreign.check_net_plugin(machine)
 

@@ -20,7 +20,7 @@ def _fix(finding: Finding, examination: Examination) -> str | None:
     if finding.missing and not finding.fix:
         return f"Have it installed: `{system.distribution().install_line([finding.missing])}`."
     if finding.fix and (generation := examination.subject.generation):
-        option = f"--prefix {shlex.quote(str(generation.path.parent.parent))}"
+        option = f"--prefix {shlex.quote(str(generation.prefix.path))}"
         return _OWN_COMMAND.sub(lambda found: f"{found[0]} {option}", finding.fix)
     return finding.fix
 

@@ -36,7 +36,7 @@ def job_variables(generation: Generation, shell: Mapping[str, str]) -> dict[str,
 
 def check_place(generation: Generation, record: Installed) -> Iterator[Finding]:
     fix = "`rocm-jax-install all` makes a new generation from the store."
-    if Path(record.prefix).resolve() != generation.path.parent.parent.resolve():
+    if Path(record.prefix).resolve() != generation.prefix.path.resolve():
         evidence = (f"it was installed at {record.prefix}",)
         yield Finding(
             "error", "The prefix was moved, or has another path on this node", fix, evidence=evidence

@@ -50,6 +50,10 @@ class Generation:
         return int(self.path.name)
 
     @property
+    def prefix(self) -> "Prefix":
+        return Prefix(self.path.parent.parent)
+
+    @property
     def venv(self) -> Path:
         return self.path / "venv"
 

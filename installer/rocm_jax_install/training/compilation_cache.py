@@ -20,7 +20,7 @@ def _limit(user: Mapping[str, str]) -> int:
 
 def kernels_folder(generation: Generation) -> Path:
     """This user's place in the prefix for whatever a run compiles."""
-    return generation.path.parent.parent / f"cache/kernels-{os.getuid()}"
+    return generation.prefix.cache / f"kernels-{os.getuid()}"
 
 
 def folder_for(generation: Generation, user: Mapping[str, str]) -> Path | None:

@@ -63,7 +63,7 @@ def maxtext_configs(generation: Generation) -> Path:
             return root / "maxtext/configs"
     raise BadInput(
         f"Generation {generation.number} has no MaxText",
-        hint=f"Install it: rocm-jax-install all --prefix {generation.path.parent.parent}",
+        hint=f"Install it: rocm-jax-install all --prefix {generation.prefix.path}",
     )
 
 

@@ -1,6 +1,7 @@
 """All that comes before the queue: the recipe, its checks, and the copies of the tokenizer and the data."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput, Problem
 from rocm_jax_install.base.redact import MASK, is_secret_name
 from rocm_jax_install.base.text import format_size
-from rocm_jax_install.cluster import preview, variables
+from rocm_jax_install.cluster import node_local, preview, variables
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.session import Node
@@ -41,6 +42,11 @@ class Preparation:
     # For the nodes as we expect them.
     recipe: Recipe = field(init=False)
 
+    @functools.cached_property
+    def _asked(self) -> Generation:
+        """The generation whose MaxText is asked: its imports are most of what a job reads."""
+        return (self.choice.node_local and node_local.copy_here(self.generation)) or self.generation
+
     def plan(
         self, choice: Nodes, nodes: Sequence[Node], user: Mapping[str, str]
     ) -> tuple[Recipe, list[Settings]]:
@@ -62,7 +68,9 @@ class Preparation:
         saved = run_folder.saved_steps(recipe.checkpoints)
         is_foreign = saved and not run_folder.read(self.training.folder)
         foreign = Path(f"{recipe.checkpoints}/{saved[-1]}/items") if is_foreign else None
-        resolved = validation.resolve(self.generation, recipe, settings, self.user, foreign) if asks else None
+        resolved = (
+            validation.resolve(self._asked, recipe, settings, self.user, foreign) if asks else None
+        )
         values = resolved.values if resolved else recipe.effective
         if self.tokenizer:
             checks.refuse_small_vocabulary(values, self.tokenizer)
@@ -124,7 +132,7 @@ class Preparation:
         env |= {"HF_TOKEN": settings[0]["HF_TOKEN"].value} if "HF_TOKEN" in settings[0] else {}
         copier = Copier(self.generation, env, training.folder, writes, bool(run_folder.read(training.folder)))
         if training.validate and self._tokenizer_name(recipe):
-            validation.warm_up(self.generation, user)
+            validation.warm_up(self._asked, user)
         self.tokenizer = self._find_tokenizer(copier, recipe)
         self.recipe, settings = self.plan(choice, nodes, user)
         values = self.check(self.recipe, nodes[0], settings[0])

@@ -6,6 +6,7 @@ It runs in the generation's Python, and answers each line of JSON on stdin with 
 import ast
 import contextlib
 import difflib
+import gc
 import importlib
 import importlib.util
 import json
@@ -168,6 +169,8 @@ def validate(pyconfig: Any, request: Table) -> Table:
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    # It lives for seconds, and most of those are imports, which make little garbage.
+    gc.disable()
     pyconfig = load_maxtext()
     for line in sys.stdin:
         try:

@@ -4,6 +4,7 @@ The training process. It runs Primus or MaxText's trainer as job.json says, in t
 for, and prints that environment as it really is.
 """
 
+import gc
 import importlib
 import json
 import multiprocessing.resource_tracker
@@ -18,6 +19,9 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 JOB = json.loads((HERE / "job.json").read_text())
 AUTOTUNE = "--xla_gpu_autotune_level"
+GC_THRESHOLDS = gc.get_threshold()
+# Imports make millions of objects and little garbage. Collecting among them takes a fifth of their time.
+GC_THRESHOLD_WHILE_IMPORTING = 10_000_000
 
 
 def settle_variables() -> None:
@@ -48,6 +52,9 @@ class ImportWatcher:
             settle_variables()
         if name in (JOB["trainer"], "jax_plugins"):
             report_variables()
+        if name == JOB["trainer"]:
+            gc.freeze()
+            gc.set_threshold(*GC_THRESHOLDS)
         if name == JOB["trainer"] and JOB["replays_data"] and not multiprocessing.parent_process():
             replay_data_on_resume()
 
@@ -102,6 +109,7 @@ def join_other_cpus() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(GC_THRESHOLD_WHILE_IMPORTING)
     sys.path[0] = os.getcwd()
     sys.meta_path.insert(0, ImportWatcher())
     if JOB["saves_on_sigterm"]:
