@@ -99,6 +99,8 @@ class Verification(Stored):
     host: str | None = None
     time: str | None = None
     checks: list[Check] = []
+    # How the packages differed from the record when the checks ran.
+    drift: list[str] = []
 
 
 class Activation(Stored):
@@ -187,3 +189,5 @@ class Installed(Versioned):
     # The commands that verification runs, by stage.
     checks: dict[str, CheckCommand] = {}
     verification: Verification
+    # Its bytes on disk when it was made.
+    size: int | None = None

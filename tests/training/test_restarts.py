@@ -100,7 +100,10 @@ def test_a_signal_saves_and_stops_and_the_same_command_goes_on(run, number):
     assert saved == run.attempts[0]["last_step"] + 1
     assert f"The last checkpoint is of step {saved}. To go on from it, run the same" in running.output
 
+    assert f"unfinished run in {run.folder}" in cli.run("status", "--prefix", run.prefix).stdout
+
     done = run("--restarts", 3, f"steps={saved + 3}", "--json")
+    assert str(run.folder) not in cli.run("status", "--prefix", run.prefix).stdout
     assert f"Resuming from the checkpoint of step {saved}." in done.stderr
     assert (done.json["resumed_from"], done.json["first_step"]["step"]) == (saved, saved + 1)
     assert run.endings == ["stopped", "finished"]
@@ -286,3 +289,30 @@ def test_a_lost_node_is_replaced(lab, run, submit):
     finally:
         lab.shell(f"ip link set to-{lost} up; ip neighbour flush all; ip -n {lost} neighbour flush all")
         lab.shell(f"scontrol update NodeName={lost} State=RESUME || true")
+
+
+def test_a_queued_or_suspended_job_holds_its_generation(lab, site):
+    def jobs():
+        generations = lab.run("status", "--prefix", site.prefix, "--json").json["generations"]
+        return [
+            held["description"] for each in generations for held in each["in_use"] if held["kind"] == "job"
+        ]
+
+    words = ["run", "--prefix", site.prefix, "--nodes", 1]
+    queued = lab.start(*words, "--slurm=--begin=now+1hour", "true")
+    queued.wait_for(lambda: "queued and waiting" in queued.output)
+    assert len(jobs()) == 1
+    lab.shell("scancel --state=PENDING")
+    queued.wait()
+    assert jobs() == []
+
+    (lab.folder / "job.sh").write_text(lab.run(*words, "--sbatch", "sleep", 600).stdout)
+    job = lab.shell("sbatch --parsable job.sh").strip()
+    try:
+        (mark,) = wait_for(lambda: list(site.prefix.glob("in-use/job-*")), "the job's mark")
+        lab.shell(f"scontrol suspend {job}")
+        os.utime(mark, (0, 0))
+        assert [f"Slurm job {job}" in each for each in jobs()] == [True]
+    finally:
+        lab.shell(f"scancel {job}")
+    wait_for(lambda: not jobs(), "the mark to expire")

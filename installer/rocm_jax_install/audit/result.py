@@ -11,7 +11,8 @@ from rocm_jax_install.audit.drift import Audit, Drift
 from rocm_jax_install.audit.inventory import Item, State, take_stock
 from rocm_jax_install.base.console import plain
 from rocm_jax_install.base.text import format_table, spreadsheet_cell
-from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.manifests.record import Installed, Status
+from rocm_jax_install.python import site
 from rocm_jax_install.state.prefix import Generation
 
 
@@ -23,6 +24,12 @@ class Result:
     items: list[Item]
     drift: list[Drift]
     users_own: list[Drift]
+
+    @property
+    def verdict(self) -> Status:
+        """The recorded one, unless the environment has drifted since."""
+        record = self.record
+        return site.verdict(record, list(site.drift(self.generation.site_packages, record)))
 
     def verification_of(self, item: Item) -> str:
         """The recorded verdict covers only what has stayed as it was."""
@@ -107,6 +114,8 @@ def _heading(result: Result) -> str:
         f"{record.release}{targets}{' (partial)' if record.partial else ''}, "
         f"installed at {record.created} as {result.generation.path}\n"
         f"Verification: {verification.status}{reason}; {passed} checks passed{where}"
+        + "; its packages have changed since"
+        * (result.verdict != verification.status)
     )
 
 

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import os
+import pwd
 import re
 import select
 import shlex
@@ -185,6 +187,19 @@ def stop_group(child: "subprocess.Popen[Any]") -> None:
         child.wait()
         if child.stdout:
             child.stdout.close()
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"user {uid}"
+
+
+@functools.cache
+def pid_namespace() -> str:
+    """Equal for two processes if a process id means the same to both."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
 
 
 def _owned_by(owner: str) -> set[int]:

@@ -14,6 +14,7 @@ from rocm_jax_install.env.activation import inside
 from rocm_jax_install.host import gpus
 from rocm_jax_install.install import verification
 from rocm_jax_install.manifests.record import Check, Installed
+from rocm_jax_install.python import site
 from rocm_jax_install.state import prefix_lock
 from rocm_jax_install.state.prefix import Generation, Prefix
 
@@ -125,6 +126,8 @@ def record_success(prefix: Prefix, generation: Generation, verdict: Verdict) -> 
         return
     result = next(iter(verdict.reports.values())).verification
     result = result.model_copy(update={"checks": [*result.checks, *filter(None, [verdict.all_reduce])]})
-    if generation.record().verification.status != "passed":
+    record = generation.record()
+    result = verification.with_drift(result, generation, record)
+    if site.verdict(record, result.drift) != "passed":
         with prefix_lock.writing(prefix):
             verification.with_result(generation.record(), result).write(generation.record_path)

@@ -9,7 +9,7 @@ import click
 
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.env.child_env import user_variables
-from rocm_jax_install.state.prefix import Prefix
+from rocm_jax_install.state.prefix import Generation, Prefix
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -39,6 +39,15 @@ def optional_prefix(option: str | None, *, changes_it: bool = False) -> Prefix |
     named = option or user_variables().get("PRIMUS_JAX_BASE")
     named = named or (None if changes_it else os.environ.get("PRIMUS_JAX_BASE"))
     return Prefix(absolute(named)) if named else None
+
+
+def mark_in_use(generation: Generation) -> None:
+    """Keep `clean` from deleting it until the current command ends."""
+    from rocm_jax_install.state import marks
+
+    context = click.get_current_context()
+    if not (context.params.get("dry_run") or context.params.get("sbatch")):
+        context.with_resource(marks.in_use(generation, context.info_name or ""))
 
 
 def find_prefix(option: str | None, *, changes_it: bool = False) -> Prefix:

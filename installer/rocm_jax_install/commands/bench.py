@@ -72,6 +72,7 @@ def command(words: tuple[str, ...], **options: Any) -> int:
     config, overrides = _split(words, options["model"])
     prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)
     generation, user, out = prefix.require_active(), user_variables(), options["out"]
+    _options.mark_in_use(generation)
     nodes = _nodes.for_generation(nodes, generation)
     flags = {name: options[name] for name in ("tiny", "direct", "smoke", "checkpoint", "hang_timeout")}
     request = plans.Request(config, options["model"], options["sweep"], overrides, nodes, **flags)

@@ -1,4 +1,5 @@
 import contextlib
+from dataclasses import asdict
 
 import click
 
@@ -8,7 +9,7 @@ from rocm_jax_install.base.text import format_size
 from rocm_jax_install.commands._options import absolute, find_prefix, json_option, prefix_option
 from rocm_jax_install.env.child_env import user_variables
 from rocm_jax_install.install import generations
-from rocm_jax_install.state import prefix_lock
+from rocm_jax_install.state import holders, prefix_lock
 
 
 @click.command("clean", short_help="Delete old generations, or prune a shared cache.")
@@ -17,6 +18,7 @@ from rocm_jax_install.state import prefix_lock
     "--keep", type=click.IntRange(0), default=0, metavar="N", help="Keep N generations beside the active one."
 )
 @click.option("--downloads", is_flag=True, help="Also empty the prefix's own cache.")
+@click.option("--force", is_flag=True, help="Also delete what is in use. That breaks the jobs that use it.")
 @click.option(
     "--cache",
     metavar="DIR",
@@ -41,19 +43,21 @@ def command(
     cache: str | None = None,
     unused_days: float | None = None,
     max_size: str | None = None,
+    force: bool = False,
 ) -> None:
     """Delete the generations that are not active, the builds that only they use, and scratch.
 
-    Jobs on other nodes are invisible from here, so first let those that use an old generation end.
+    What a job, an unfinished training run or a process on this host uses is kept.
     Checkouts are yours, and are never deleted.
 
     With --cache, it lists a shared cache, and with a limit prunes it, the least recently used first.
     That is safe while others install.
     """
     if cache:
-        if prefix or keep or downloads:
+        if prefix or keep or downloads or force:
             raise BadInput(
-                "--cache does not go with --prefix, --keep or --downloads", hint="Clean each by itself."
+                "--cache does not go with --prefix, --keep, --downloads or --force",
+                hint="Clean each by itself.",
             )
         from rocm_jax_install.commands._cache import clean_cache
 
@@ -66,15 +70,25 @@ def command(
         place.check_ours()
         place.require_active()
     with contextlib.nullcontext() if dry_run else prefix_lock.writing(place):
-        garbage = generations.find_garbage(place, user_variables(), keep=keep, cache=downloads)
+        garbage = generations.find_garbage(place, user_variables(), keep=keep, cache=downloads, force=force)
         size = garbage.size()
         for path in [] if dry_run else garbage.paths:
             files.discard(path)
+        if not dry_run:
+            holders.forget_stale(place)
     if as_json:
-        console.emit_json({"paths": list(map(str, garbage.paths)), "bytes": size, "deleted": not dry_run})
+        held = [asdict(each) for listed in garbage.held.values() for each in listed]
+        console.emit_json(
+            {"paths": list(map(str, garbage.paths)), "bytes": size, "deleted": not dry_run, "in_use": held}
+        )
     elif garbage.paths:
         console.emit("\n".join(map(str, garbage.paths)))
     for generation in garbage.spared:
         console.say(f"{generation.path} stays, as it holds files of yours.")
+    for number, listed in garbage.held.items():
+        lines = (f"\n  {line}" for line in holders.describe(listed))
+        console.say(f"Generation {number} stays, as it is in use by:{''.join(lines)}")
+    if garbage.held:
+        console.say("Clean again when those have ended, or add --force to delete it under them.")
     freed = f"{'Would free' if dry_run else 'Freed'} {format_size(size)}."
     console.say(freed if garbage.paths else "Nothing to clean.")

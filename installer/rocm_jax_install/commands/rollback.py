@@ -1,9 +1,14 @@
+import contextlib
+
 import click
 
 from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.commands._options import find_prefix, json_option, prefix_option
 from rocm_jax_install.install import generations
+from rocm_jax_install.python import site
 from rocm_jax_install.state import prefix_lock
+from rocm_jax_install.state.prefix import Generation
 
 
 @click.command("rollback", short_help="Activate an earlier generation.")
@@ -19,10 +24,15 @@ def command(number: int | None, prefix: str | None, as_json: bool) -> None:
     if not place.generations():
         place.require_active()
     with prefix_lock.writing(place):
+        before = Generation(place.current.resolve())
         record = generations.roll_back(place, number)
+    generation, left = place.generation(record.generation), []
+    with contextlib.suppress(BadInput, OSError):  # A damaged generation is a reason to roll back.
+        left = [f"{each.name}=={each.version}" for each in generations.left_behind(before, generation)]
     if as_json:
-        console.emit_json(record.model_dump(include={"generation", "release"}))
-    console.say(
-        f"Generation {record.generation} ({record.release}, {record.verification.status}) is now active."
-    )
+        console.emit_json({**record.model_dump(include={"generation", "release"}), "left_behind": left})
+    verdict = site.verdict(record, list(site.drift(generation.site_packages, record)))
+    console.say(f"Generation {record.generation} ({record.release}, {verdict}) is now active.")
+    if left:
+        console.say(f"It lacks what you added to generation {before.number}: {' '.join(left)}")
     console.say(f"\n  source {place.path / 'env.sh'}")

@@ -29,6 +29,7 @@ def command(words: tuple[str, ...], **options: Any) -> int:
 
     prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)
     generation, user = prefix.require_active(), user_variables()
+    _options.mark_in_use(generation)
     nodes = _nodes.for_generation(nodes, generation)
     if options["sbatch"]:
         console.emit(_nodes.batch_script(nodes, prefix.path, options, list(words)))

@@ -1,56 +1,79 @@
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
 import click
 
 from rocm_jax_install.base import console
-from rocm_jax_install.base.errors import BadInput
-from rocm_jax_install.base.text import format_table
+from rocm_jax_install.base.text import format_size, format_table
 from rocm_jax_install.commands._options import find_prefix, json_option, prefix_option
-from rocm_jax_install.install import generations
-from rocm_jax_install.state import prefix_lock
-from rocm_jax_install.state.prefix import Generation, Prefix
+from rocm_jax_install.install import generations, overview
+from rocm_jax_install.install.overview import Overview
+from rocm_jax_install.python import site
+from rocm_jax_install.state import holders, prefix_lock
+
+_SHOWN = 4
 
 
-def _facts(prefix: Prefix, generation: Generation, active: Generation | None) -> dict[str, object]:
-    facts: dict[str, object] = {"generation": generation.number, "active": generation == active}
-    try:
-        record = generation.record()
-    except (BadInput, FileNotFoundError):
-        if generation == active:
-            raise
-    else:
-        facts |= record.model_dump(include={"release", "arch", "created", "partial"})
-        facts |= {"stages": list(record.stages), "verification": record.verification.status}
-    return {**facts, "problem": generations.obstacle(prefix, generation)}
+def _facts(each: Overview) -> dict[str, object]:
+    facts: dict[str, object] = {"generation": each.generation.number, "active": each.is_active}
+    if record := each.record:
+        facts |= record.model_dump(include={"release", "arch", "created", "partial", "size"})
+        facts |= {"stages": list(record.stages), "verification": site.verdict(record, each.drift)}
+        facts |= {name: getattr(each, name) for name in ("compared_with", "changes", "drift", "added")}
+    return {**facts, "in_use": list(map(asdict, each.holders)), "problem": each.problem}
 
 
-def _row(facts: dict[str, object]) -> list[str]:
-    arch = facts.get("arch")
-    return [
-        f"{'*' if facts['active'] else ' '} {facts['generation']}",
-        f"{facts.get('release', '-')}{' (partial)' if facts.get('partial') else ''}",
-        ",".join(arch) if isinstance(arch, list) and arch else "-",
-        str(facts.get("created", "-")),
-        str(facts.get("verification", "-")),
-        str(facts["problem"] or ""),
-    ]
+def _row(each: Overview) -> list[str]:
+    facts = ["-"] * 5
+    if record := each.record:
+        verdict = site.verdict(record, each.drift)
+        facts = [
+            record.release + " (partial)" * record.partial,
+            ",".join(record.arch) or "-",
+            record.created,
+            format_size(record.size) if record.size else "-",
+            verdict if verdict == record.verification.status else "drifted",
+        ]
+    number = f"{'*' if each.is_active else ' '} {each.generation.number}"
+    return [number, *facts, "yes" if each.holders else "no", each.problem or ""]
+
+
+def _some(items: Sequence[str]) -> str:
+    more = len(items) - _SHOWN
+    return console.plain(", ".join(items[:_SHOWN])) + f", and {more} more" * (more > 0)
+
+
+def _notes(each: Overview) -> Iterator[str]:
+    if each.compared_with:
+        yield f"since {each.compared_with}: {_some(each.changes) or 'the same versions'}"
+    if each.drift:
+        yield f"changed after the install: {_some(each.drift)}"
+    if each.added:
+        yield f"you added: {_some(each.added)}"
+    yield from (f"in use by {line}" for line in holders.describe(each.holders))
 
 
 @click.command("status", short_help="List a prefix's generations.")
 @prefix_option
 @json_option
 def command(prefix: str | None, as_json: bool) -> None:
-    """List the generations of a prefix. `*` marks the active one."""
+    """List the generations of a prefix, what changed in each, and who uses it. `*` marks the active one."""
     place = find_prefix(prefix)
     active = place.active() if place.generations() else place.require_active()
     place.state()
-    listed = [_facts(place, generation, active) for generation in place.generations()]
-    writer = prefix_lock.holder(place)
+    listed, writer = overview.survey(place, active), prefix_lock.holder(place)
     if as_json:
         facts = {"prefix": str(place.path), "active": active.number if active else None, "writer": writer}
-        console.emit_json({**facts, "generations": listed})
+        console.emit_json({**facts, "generations": list(map(_facts, listed))})
         return
-    heading = ["GENERATION", "RELEASE", "GPUS", "CREATED", "VERIFICATION", ""]
-    console.emit(format_table([heading, *map(_row, listed)]))
+    columns = ["GENERATION", "RELEASE", "GPUS", "CREATED", "SIZE", "VERIFICATION", "IN USE", ""]
+    heading, *rows = format_table([columns, *map(_row, listed)]).split("\n")
+    console.emit(heading)
+    for row, each in zip(rows, listed, strict=True):
+        console.emit("\n      ".join([row, *_notes(each)]))
     if writer:
         console.say(f"An install is running, or was killed: {writer}")
     if not active or generations.obstacle(place, active):
         console.say(f"No sound generation is active. Run: rocm-jax-install all --prefix {place.path}")
+    elif any(each.is_active and each.drift for each in listed):
+        console.say("`all` restores the pinned packages. `verify` checks them as they are.")

@@ -8,7 +8,7 @@ import click
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput, Failure
-from rocm_jax_install.commands._options import find_prefix, json_option, prefix_option
+from rocm_jax_install.commands._options import find_prefix, json_option, mark_in_use, prefix_option
 from rocm_jax_install.commands._results import PATH
 
 _PYTEST_USAGE_ERROR, _PYTEST_NO_TESTS = 4, 5
@@ -45,6 +45,7 @@ def command(
 
     found = find_prefix(prefix)
     generation = found.require_active()
+    mark_in_use(generation)
     checkout = maxtext.find_checkout(generation, checkout)
     with tempfile.TemporaryDirectory() as spare:
         plugins = maxtext.report_plugins(found, generation, Path(spare), offline=offline)

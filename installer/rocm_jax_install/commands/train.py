@@ -84,6 +84,7 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
         raise BadInput("Name a model to train", hint="For example llama2-7b; --list shows them all.")
     folder = _options.absolute(options["output"]) if options["output"] else _new_folder(model)
     generation = run_folder.generation_for(folder, generation)
+    _options.mark_in_use(generation)
     nodes = _nodes.for_generation(nodes, generation)
     training = recipe.Training(
         folder=folder,

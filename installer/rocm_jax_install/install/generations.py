@@ -2,15 +2,21 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from rocm_jax_install.base import files
+from rocm_jax_install.base import files, process
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.env import child_env
 from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.python import site
+from rocm_jax_install.state import holders
+from rocm_jax_install.state.holders import Holder
 from rocm_jax_install.state.prefix import Generation, Prefix
+
+# In the prefix's cache.
+_SHORT_LIVED = ("images", "partial")
 
 
 def obstacle(prefix: Prefix, generation: Generation) -> str | None:
@@ -71,6 +77,8 @@ class Garbage:
     paths: list[Path]
     # Generations that stay because the user put files in them.
     spared: list[Generation]
+    # Generations that only their holders keep, by number.
+    held: Mapping[int, Sequence[Holder]] = field(default_factory=dict)
 
     def size(self) -> int:
         """The bytes that deleting frees: a file counts once all its hard links go."""
@@ -91,19 +99,48 @@ def _entries_of(generation: Generation) -> Iterator[str]:
     yield generation.rocm.resolve().parent.name
 
 
-def find_garbage(prefix: Prefix, user: Mapping[str, str], *, keep: int, cache: bool) -> Garbage:
+def _downloads(prefix: Prefix, *, everything: bool, jobs_run: bool) -> list[Path]:
+    """Running jobs read the nodes' images and the compiled kernels."""
+    if everything and not jobs_run:
+        return [prefix.cache]
+    paths = [path for path in sorted(prefix.cache.glob("*")) if everything or path.name in _SHORT_LIVED]
+    return [path for path in paths if not (jobs_run and path.name.startswith(("images", "kernels-")))]
+
+
+def find_garbage(
+    prefix: Prefix, user: Mapping[str, str], *, keep: int, cache: bool, force: bool = False
+) -> Garbage:
     """What `clean` deletes. Checkouts, logs and a shared cache are never part of it."""
-    active = prefix.active()
+    active, in_use = prefix.active(), {} if force else holders.find(prefix)
     others = [each for each in prefix.generations() if each != active]
     usable = [each for each in others if not obstacle(prefix, each)]
     kept = [*usable[max(0, len(usable) - keep) :], *([active] if active else [])]
     spared = [each for each in others if each not in kept and not each.is_all_ours]
-    needed = {name for generation in (*kept, *spared) for name in _entries_of(generation)}
-    paths = [each.path for each in others if each not in (*kept, *spared)]
+    held = [each for each in others if each not in (*kept, *spared) and each.number in in_use]
+    needed = {name for generation in (*kept, *spared, *held) for name in _entries_of(generation)}
+    paths = [each.path for each in others if each not in (*kept, *spared, *held)]
     # Before the first generation, the store is all that a failed install has to show for its hours.
     paths += [path for path in sorted(prefix.store.glob("*")) if active and path.name not in needed]
-    paths += [
-        child_env.scratch_path(prefix, user),
-        *([prefix.cache] if cache else [prefix.cache / "partial", prefix.cache / "images"]),
-    ]
-    return Garbage([path for path in paths if path.is_dir() and os.listdir(path)], spared)
+    jobs_run = any(each.kind == "job" for listed in in_use.values() for each in listed)
+    paths += [child_env.scratch_path(prefix, user), *_downloads(prefix, everything=cache, jobs_run=jobs_run)]
+    return Garbage(
+        [path for path in paths if path.is_dir() and os.listdir(path)],
+        spared,
+        {each.number: in_use[each.number] for each in held},
+    )
+
+
+def measure(generation: Generation) -> int | None:
+    """Its bytes on disk, with its ROCm and its checkouts. Generations share most of them."""
+    links = [path for path in generation.path.iterdir() if path.is_symlink() and path.exists()]
+    command = ["du", "--summarize", "--total", "--dereference-args", "--block-size=1"]
+    done = process.run([*command, generation.path, *links], env={"PATH": os.defpath}, check=False)
+    total = done.tail[-1].split()[0] if done.tail else ""
+    return int(total) if total.isdecimal() else None
+
+
+def left_behind(old: Generation, new: Generation) -> list[site.Distribution]:
+    """The packages that the user added to one generation, and that the other lacks."""
+    there = {(each.name, each.version) for each in site.distributions(new.site_packages)}
+    added = site.added_by_user(old.site_packages, old.record())
+    return [each for each in added if (each.name, each.version) not in there]

@@ -138,6 +138,7 @@ class Transaction:
             assemble.share_bytecode(self._compiled, record)
         with self._tools.step("manifest", f"making generation {generation.number} the active one"):
             files.flush_file_system(generation.path)
+            record = record.model_copy(update={"size": generations.measure(generation)})
             record.write(generation.record_path)
             self._prefix.switch_to(generation)
         return InstallResult(generation, record, True, self._request.verify, self._tools.seconds)

@@ -13,6 +13,7 @@ from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.env.activation import inside
 from rocm_jax_install.host import gpus, resources
 from rocm_jax_install.manifests.record import Check, Installed, Status, Verification
+from rocm_jax_install.python import site
 from rocm_jax_install.state.prefix import Generation
 
 PROBE = Path(__file__).parent.parent / "env/probe"
@@ -141,7 +142,11 @@ def verify(
         files.remove(folder)
     for check in checks:
         step.log(f"{check.status}: {check.name}: {check.detail}")
-    return conclude(checks, record.platform, obstacle)
+    return with_drift(conclude(checks, record.platform, obstacle), generation, record)
+
+
+def with_drift(result: Verification, generation: Generation, record: Installed) -> Verification:
+    return result.model_copy(update={"drift": list(site.drift(generation.site_packages, record))})
 
 
 def with_result(record: Installed, result: Verification) -> Installed:

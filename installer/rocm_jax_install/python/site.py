@@ -5,7 +5,7 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from packaging.utils import canonicalize_name
 
 from rocm_jax_install.base import files
-from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.manifests.record import Installed, Status
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement
@@ -83,6 +83,13 @@ def drift(site: Path, record: Installed) -> Iterator[str]:
             yield f"{each.name} is {each.version}, not {package.version}"
         elif each.installer != "uv" or (package.origin == "built" and not each.direct_url):
             yield f"{each.name} was replaced by another build"
+
+
+def verdict(record: Installed, changes: Sequence[str]) -> Status:
+    """A pass holds only for the packages that were checked. `changes` is what `drift` finds now."""
+    verification = record.verification
+    is_outdated = verification.status == "passed" and list(changes) != verification.drift
+    return "unverified" if is_outdated else verification.status
 
 
 def added_by_user(site: Path, record: Installed) -> list[Distribution]:

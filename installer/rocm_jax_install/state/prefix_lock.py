@@ -26,12 +26,7 @@ def holder(prefix: Prefix) -> str | None:
 
 
 def _ourselves() -> str:
-    import pwd
-
-    try:
-        user = pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        user = f"user {os.getuid()}"
+    user = process.user_name(os.getuid())
     return (
         f"{user} on {os.uname().nodename}, process {os.getpid()}, since {time.strftime('%Y-%m-%d %H:%M:%S')}"
     )

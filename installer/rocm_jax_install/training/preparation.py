@@ -68,9 +68,7 @@ class Preparation:
         saved = run_folder.saved_steps(recipe.checkpoints)
         is_foreign = saved and not run_folder.read(self.training.folder)
         foreign = Path(f"{recipe.checkpoints}/{saved[-1]}/items") if is_foreign else None
-        resolved = (
-            validation.resolve(self._asked, recipe, settings, self.user, foreign) if asks else None
-        )
+        resolved = validation.resolve(self._asked, recipe, settings, self.user, foreign) if asks else None
         values = resolved.values if resolved else recipe.effective
         if self.tokenizer:
             checks.refuse_small_vocabulary(values, self.tokenizer)

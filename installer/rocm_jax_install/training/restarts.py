@@ -31,14 +31,20 @@ def train(
 ) -> TrainingResult:
     """The last attempt's result: without nodes if the run was finished, without a failure if requeued."""
     with preparation.prepared(generation, training, choice, user) as run:
-        saved, steps = run_folder.latest_step(run.recipe.checkpoints), run.recipe.effective.get("steps")
+        folder, checkpoints = run.training.folder, run.recipe.checkpoints
+        saved, steps = run_folder.latest_step(checkpoints), run.recipe.effective.get("steps")
         if saved is not None and isinstance(steps, int) and 0 < steps <= saved + 1:
-            return TrainingResult(run.recipe, None, [], [], 0, None, None, 0, checkpoint=saved)
-        try:
-            return _Restarter(run, on_line).finish(launcher_for(choice, user))
-        except Interrupted:
-            console.say(_way_on(run.recipe, run.training.folder))
-            raise
+            result = TrainingResult(run.recipe, None, [], [], 0, None, None, 0, checkpoint=saved)
+        else:
+            run_folder.keep_generation(folder, generation, checkpoints)
+            try:
+                result = _Restarter(run, on_line).finish(launcher_for(choice, user))
+            except Interrupted:
+                console.say(_way_on(run.recipe, folder))
+                raise
+        if result.ending == "finished" and not result.failure:
+            run_folder.release_generation(folder, generation)
+        return result
 
 
 def _way_on(recipe: Recipe, folder: Path) -> str:

@@ -14,6 +14,7 @@ from rocm_jax_install.base import console, files
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.cluster.facts import fingerprint
 from rocm_jax_install.manifests.record import Versioned, read_stored
+from rocm_jax_install.state import marks
 from rocm_jax_install.state.prefix import Generation
 
 _RECORD = "run.json"
@@ -55,6 +56,16 @@ def remember(
     if not read(folder):
         place = str(checkpoints) if checkpoints else None
         Run(generation=str(generation.path), checkpoints=place, fixed=dict(fixed)).write(folder / _RECORD)
+
+
+def keep_generation(folder: Path, generation: Generation, checkpoints: Path | None) -> None:
+    """So that `clean` leaves what the run needs in order to resume."""
+    if checkpoints:
+        marks.keep_for_run(generation, folder / _RECORD, checkpoints)
+
+
+def release_generation(folder: Path, generation: Generation) -> None:
+    marks.release_run(generation, folder / _RECORD)
 
 
 def generation_for(folder: Path, active: Generation) -> Generation:
