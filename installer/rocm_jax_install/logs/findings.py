@@ -4,9 +4,13 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from rocm_jax_install.base.console import plain
 from rocm_jax_install.logs.scan import MOST_REPEATS
-from rocm_jax_install.logs.signatures import catalogue
+from rocm_jax_install.logs.signatures import Signature, catalogue
+from rocm_jax_install.logs.sources import Log
+from rocm_jax_install.logs.steps import Moment
 
+_LONGEST_EVIDENCE = 400
 _ORDER = ("cause", "unknown", "effect", "symptom", "warning")
 _PHASES = {
     "start-up": "during start-up",
@@ -48,6 +52,39 @@ class LogFinding:
     def is_warning(self) -> bool:
         """Whether the run could pass in spite of it."""
         return self.role == "warning" or self.survived
+
+
+def new_finding(
+    signature: Signature,
+    log: Log,
+    moment: Moment,
+    values: dict[str, str],
+    rank: int | None = None,
+    ranks: set[int] | None = None,
+) -> LogFinding:
+    rank = log.rank if rank is None else rank
+    return LogFinding(
+        signature.id,
+        signature.role,
+        plain(signature.title.format_map(values)).rstrip(),
+        plain(signature.fix.format_map(values)),
+        log.name,
+        moment.line,
+        "",
+        rank,
+        sorted(ranks) if ranks else [] if rank is None else [rank],
+        phase=moment.phase,
+        step=moment.step.step if moment.step else None,
+    )
+
+
+def quote(message: str, texts: Sequence[str] = ()) -> str:
+    """The message, fit to show. Of a long one, the part around one of the texts."""
+    message = plain(message).rstrip()
+    if len(message) <= _LONGEST_EVIDENCE:
+        return message
+    start = max(0, max(map(message.find, texts), default=0) - _LONGEST_EVIDENCE // 2)
+    return f"{'... ' if start else ''}{message[start : start + _LONGEST_EVIDENCE]} ..."
 
 
 def merged(findings: Iterable[LogFinding]) -> list[LogFinding]:

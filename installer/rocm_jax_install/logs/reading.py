@@ -8,7 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.text import as_text
@@ -42,6 +42,19 @@ _PREFIX = re.compile(
     # absl, in Python and in C++.
     r"(?:[IWEF]\d{4} [\d:.]+ +\d+ [^\s\]]+:\d+\] ?|\d{4}-\d\d-\d\d [\d:.]+: [IWEF] [^\s\]]+:\d+\] ?)?"
 )
+# Primus and other wrappers log a program's errors as INFO, so INFO counts only in a program's own format.
+_LOGGED_AS = re.compile(
+    r"(?P<warning>(?<!\w)[IW]\d{4} \d\d:(?!.*Training stopped)|\d: [IW] |\bWARNING\b|\[WARN|NCCL INFO"
+    r"|\b[Ww]arning(?: ?:| \[)|\wWarning: |^(?:INFO|DEBUG):"
+    r"|(?:(?:^|[-|] )(?:INFO|DEBUG) +[-|\w]|\[(?:INFO|DEBUG)\]\[?\s*[a-z_]+\.|\d \[[IW]\] )(?!.*(?:Error|error): ))"
+    r"|(?<!\w)[EF]\d{4} \d\d:|\d: [EF] \S+:\d|\[(?:ERROR|CRITICAL|FATAL) *\]"
+)
+
+
+def level_of(line: str) -> Literal["warning", "error", None]:
+    """The level that a logger gave a line. Anything milder counts as a warning."""
+    level = _LOGGED_AS.search(strip_colours(line[:400]))
+    return None if not level else "warning" if level["warning"] else "error"
 
 
 def strip_colours(text: str) -> str:

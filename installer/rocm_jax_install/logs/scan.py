@@ -1,6 +1,7 @@
 """One pass over one log, in bounded memory: what it shows, before anything is concluded.
 
-Python reads only the lines in which the catalogue's search finds a text, and the step line before each.
+Python reads only the lines in which the catalogue's search finds a text, the step line before each, and
+the last few.
 """
 
 import collections
@@ -10,7 +11,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rocm_jax_install.logs.reading import split_prefix, strip_colours
+from rocm_jax_install.logs.reading import level_of, split_prefix, strip_colours
 from rocm_jax_install.logs.signatures import LONGEST_MESSAGE, STEP_TEXTS, Match, Signature, catalogue
 from rocm_jax_install.logs.steps import Moment, Phase, Step, parse_metrics_record, parse_step
 from rocm_jax_install.logs.tracebacks import Traceback, Tracebacks
@@ -18,15 +19,14 @@ from rocm_jax_install.logs.tracebacks import Traceback, Tracebacks
 # A text that one rank has shown this often is common. It is then read only in the log's tail, and once in
 # each block that no step follows.
 MOST_REPEATS = 50
+# So many of a log's last lines are read whatever they hold, and so many are kept to quote from.
+LAST_LINES, _KEPT_LINES = 3, 80
 _TAIL_BYTES = 1 << 14
+# Ranks wait for each other at every step, so their step lines lie no further apart.
+_RANK_SKEW = 2
 _MOST_VARIANTS, _KEPT_ERRORS, _MOST_COUNTERS = 8, 100, 100_000
-_NEXT_LINE = b""
-# The level that a logger gave a line. Primus logs other programs' errors as INFO, so its INFO says nothing.
-_LEVEL = re.compile(
-    r"(?P<warning>(?<!\w)[IW]\d{4} \d\d:(?!.*Training stopped)"
-    r"|\d: [IW] |\bWARNING\b|\[WARN|\b[Ww]arning ?:|\wWarning: |NCCL INFO"
-    r"|^(?:INFO|DEBUG):)|(?P<error>(?<!\w)[EF]\d{4} \d\d:|\d: [EF] \S+:\d|\[(?:ERROR|CRITICAL|FATAL) *\])"
-)
+# In place of a text: read just the line at this offset, or every line from there on.
+_NEXT_LINE, _EVERY_LINE = b"", b"\n"
 
 
 @dataclass
@@ -62,6 +62,7 @@ class Scan:
     def __init__(self) -> None:
         self.lines = 0
         self.last_message, self.last_message_line = "", 0
+        self.ending: dict[int, str] = {}
         self.first_step: Step | None = None
         self.last_step: Step | None = None
         self.last_step_line = 0
@@ -88,21 +89,40 @@ class Scan:
         cut = _start_of_tail(data, last_step if outlived else len(data))
         self._tail = data[cut:]
         wanted = {text: at for text, at in offsets.items() if not (outlived and text in self._common)}
-        self._scan(data, cut, wanted, every_repeat=False)
+        self._scan(data, cut, wanted)
 
     def finish(self) -> None:
         """Read what is left, and free the working memory, as a job may have hundreds of logs."""
         data, self._tail = self._tail, b""
-        if text := data.rstrip():
+        text = data.rstrip()
+        if text:
             self.last_message_line = self.lines + text.count(b"\n") + 1
-            last = text.rpartition(b"\n")[2][-LONGEST_MESSAGE:]
-            self.last_message = split_prefix(last.decode(errors="replace"))[1]
+            kept = enumerate(reversed(text.rsplit(b"\n", _KEPT_LINES)[-_KEPT_LINES:]))
+            self.ending = {self.last_message_line - back: _shortened(line) for back, line in kept}
+            self.last_message = split_prefix(self.ending[self.last_message_line])[1]
         cut = _start_of_tail(data, len(data))
-        for part, is_tail in ((data[:cut], False), (data[cut:], True)):
-            self._scan(part, len(part), self._catalogue.search.first_offsets(part), every_repeat=is_tail)
+        before, tail = data[:cut], data[cut:]
+        self._scan(before, cut, self._catalogue.search.first_offsets(before))
+        last_lines = len(text) - len(b"\n".join(text.rsplit(b"\n", LAST_LINES)[-LAST_LINES:])) - cut
+        offsets = self._catalogue.search.first_offsets(tail) | {_EVERY_LINE: max(0, last_lines)}
+        self._scan(tail, len(tail), offsets, every_repeat=True)
         self._repeats.clear()
 
-    def _scan(self, data: bytes, size: int, offsets: dict[bytes, int], *, every_repeat: bool) -> None:
+    def last_line_of(self, id: str) -> int:
+        """Where a signature last showed, or 0."""
+        return max((seen.last_line for seen in self.sightings.values() if seen.signature.id == id), default=0)
+
+    def trained_after(self, moment: Moment, ranks: set[int]) -> bool:
+        """A step or two from another rank proves nothing: its output may simply have arrived later."""
+        if not self.last_step or self.last_step_line <= moment.line:
+            return False
+        before = moment.step or self.first_step or self.last_step
+        progress = abs(self.last_step.step - before.step)
+        if ranks and self.last_step_rank not in ranks:
+            return progress > _RANK_SKEW
+        return bool(progress or ranks or not moment.step)
+
+    def _scan(self, data: bytes, size: int, offsets: dict[bytes, int], *, every_repeat: bool = False) -> None:
         """Read, in order, the lines of data[:size] that hold the texts whose first offsets are given."""
         steps = {text: offsets.pop(text) for text in STEP_TEXTS if text in offsets}
         if steps and not self.first_step:
@@ -163,8 +183,8 @@ class Scan:
         traceback = self.tracebacks.take(message, rank, moment)
         if traceback and (traceback.ignored or not self.tracebacks.has_ended(traceback)):
             return rank
-        level = _LEVEL.search(strip_colours(line[:400]))
-        warned = not traceback and bool(level and level["warning"])
+        level = level_of(line)
+        warned = not traceback and level == "warning"
         known = False
         for match in _matches(message):
             if match.signature.role == "context":
@@ -178,7 +198,7 @@ class Scan:
             return rank
         if traceback:
             self.tracebacks.keep_as_unknown(traceback)
-        elif kind := _kind_of_error(message[:LONGEST_MESSAGE], bool(level)):
+        elif kind := _kind_of_error(message[:LONGEST_MESSAGE], level == "error"):
             short = (message[:LONGEST_MESSAGE], strip_colours(line[:LONGEST_MESSAGE]))
             self.errors.append(ErrorLine(kind, moment, rank, *short))
         return rank
@@ -209,6 +229,10 @@ class Scan:
         sighting.only_warned &= warned
         if rank is not None:
             sighting.ranks.add(rank)
+
+
+def _shortened(line: bytes) -> str:
+    return line[:LONGEST_MESSAGE].decode(errors="replace")
 
 
 def _start_of_tail(data: bytes, latest: int) -> int:
@@ -250,7 +274,7 @@ def _remembered(message: str) -> list[Match]:
 @functools.lru_cache(maxsize=4096)
 def _kind_of_error(message: str, logged_as_error: bool) -> Literal["exception", "plain", "weak", None]:
     errors = catalogue().errors
-    if not re.search(r"\w", message) or catalogue().harmless.search(message):
+    if not re.search(r"\w", message) or catalogue().is_harmless(message):
         return None
     if re.search(errors["exception"], message):
         return "exception"

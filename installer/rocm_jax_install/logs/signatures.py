@@ -20,6 +20,7 @@ LONGEST_MESSAGE = 1500
 STEP_TEXTS = (b"completed step", b"completed profiler", b'"learning/loss"')
 TRACEBACK_HEADER = "Traceback (most recent call last)"
 _FRAME_TEXT = '.py", line '
+_RAISED = re.compile(r"[\w.]+Error: ")
 _FOLDER = Path(__file__).with_name("catalogue")
 
 
@@ -46,6 +47,7 @@ class Signature:
     frame: str = ""
     phase: Phase | None = None
     during: Mapping[Phase, str] = field(default_factory=dict)
+    final: bool = False
 
     def match(self, message: str) -> dict[str, str] | None:
         """The values for the title and the fix, if the message shows this signature."""
@@ -79,6 +81,7 @@ class Kind:
     pattern: str
     title: str
     fix: str
+    broad: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,16 +116,24 @@ class Catalogue:
             signature = self.signatures[place]
             excerpt = _excerpt(message, signature)
             values = signature.match(excerpt + named)
-            if values is not None and (signature.role == "context" or not self.harmless.search(excerpt)):
+            if values is not None and (signature.role == "context" or not self.is_harmless(excerpt)):
                 yield Match(signature, values, excerpt)
+
+    def is_harmless(self, message: str) -> bool:
+        """Words that are noise in a warning are a failure once they are raised."""
+        return bool(self.harmless.search(message)) and not _RAISED.match(message)
 
     def component(self, *lines: str) -> Component | None:
         """Whose words these are, going by the first line that tells."""
         pairs = ((line, each) for line in lines for each in self.components)
         return next((each for line, each in pairs if re.search(each.pattern, line)), None)
 
-    def kind(self, error: str) -> Kind | None:
-        return next((each for each in self.kinds if re.search(each.pattern, error[:LONGEST_MESSAGE])), None)
+    def kind(self, error: str, *related: str) -> Kind | None:
+        """The class of an error, which the lines that belong to it may tell better than it does."""
+        lines = [line[:LONGEST_MESSAGE] for line in (error, *related)]
+        specific = ((line, each) for line in lines for each in self.kinds if not each.broad)
+        pairs = (*specific, *((lines[0], each) for each in self.kinds if each.broad))
+        return next((each for line, each in pairs if re.search(each.pattern, line)), None)
 
     @functools.cached_property
     def _by_id(self) -> dict[str, Signature]:

@@ -1,4 +1,4 @@
-"""Names the HIP, HSA, rocBLAS and hipBLAS status codes that a log gives only as numbers."""
+"""Names the HIP, HSA, rocBLAS and hipBLAS status codes, and the signals, that a log gives only as numbers."""
 
 import re
 
@@ -42,6 +42,9 @@ _HIPBLAS = """
 1:NOT_INITIALIZED 2:ALLOC_FAILED 3:INVALID_VALUE 4:MAPPING_ERROR 5:EXECUTION_FAILED 6:INTERNAL_ERROR
 7:NOT_SUPPORTED 8:ARCH_MISMATCH
 """
+# A shell adds 128 to the number of the signal that ended a process, and Python negates it.
+_FATAL_SIGNALS = {4: "ILL", 6: "ABRT", 7: "BUS", 8: "FPE", 9: "KILL", 11: "SEGV", 15: "TERM"}
+_SIGNALS = " ".join(f"{number}:{name} {number + 128}:{name}" for number, name in _FATAL_SIGNALS.items())
 
 # One of these is in every line that the patterns below match. RCCL says "Cuda" for HIP.
 TEXTS = (
@@ -55,9 +58,18 @@ TEXTS = (
     "hsa_",
     "aborting with",
     "BLAS",
+    "Call returned",
+    "xit code",
+    "xitcode",
+    "xit status",
+    "with code",
+    "with status",
+    "eturn code",
+    " signal ",
+    "WTERMSIG",
 )
 _SAYS_CODE = (
-    r".{0,80}?(?:code|status|returned|[Ee]rror|failed with)[ :=(]+(0x[\da-fA-F]+|\d{1,4})\b(?![.:]\d)"
+    r".{0,200}?(?:code|status|returned|[Ee]rror|failed with)[ :=(]+(0x[\da-fA-F]+|\d{1,4})\b(?![.:]\d)"
 )
 # For each library: how its names begin, the pattern that finds a number, and its codes.
 _LIBRARIES = (
@@ -67,9 +79,15 @@ _LIBRARIES = (
         r"|Cuda failure)(?: code)?[ :=(#]*(?:'[^']{0,80}' ?\()?(\d{1,4})\b(?![.:]\d)",
         _HIP,
     ),
-    ("HSA_STATUS_ERROR_", r"(?:\b(?:HSA|hsa)[_ ]|Queue.{0,20} aborting )" + _SAYS_CODE, _HSA),
+    ("HSA_STATUS_ERROR_", r"(?:\b(?:HSA|hsa)[_ ]|Queue.{0,20} aborting |^Call )" + _SAYS_CODE, _HSA),
     ("rocblas_status_", r"\brocBLAS\b" + _SAYS_CODE, _ROCBLAS),
     ("HIPBLAS_STATUS_", r"\b(?:hipBLAS|HIPBLAS)(?:L[Tt])?\b" + _SAYS_CODE, _HIPBLAS),
+    (
+        "ended by SIG",
+        r"(?:(?:[Ee]xit ?code|exit status|xited with (?:code|status)|[Rr]eturn code)[ :=(]+(?:-|(?=1[34]\d))"
+        r"|(?:by|on|with|to|[Cc]aught|[Rr]eceived) signal |WTERMSIG )(\d{1,3})\b",
+        _SIGNALS,
+    ),
 )
 _TABLES = [
     (prefix, re.compile(pattern), dict(pair.split(":") for pair in codes.split()))

@@ -1,6 +1,7 @@
 """Reassembles Python tracebacks from a log in which several ranks write at once."""
 
 import collections
+import itertools
 import re
 from dataclasses import dataclass, field
 
@@ -20,6 +21,7 @@ _EXCEPTION = re.compile(
 _FRAME = re.compile(r"\s*File |[/~]\S+\.py in ")
 _CALL = re.compile(r'\s*File "[^"]+", line \d+, in ')
 _NAMED_ERROR = re.compile(r"\s*[\w.]*(?:Error|Exception)(?:: |$)")
+_LED_TO = "(which led to)"
 _CHAINED = ("The above exception was the direct cause", "During handling of the above exception")
 
 
@@ -39,6 +41,15 @@ class Traceback:
     @property
     def exception(self) -> str:
         return self.lines[-1].strip()
+
+    @property
+    def cut_short(self) -> bool:
+        return not _EXCEPTION.match(self.lines[-1])
+
+    @property
+    def earlier_exceptions(self) -> list[str]:
+        """Those that led to this one, the first first."""
+        return [line for line, following in itertools.pairwise(self.lines) if following == _LED_TO]
 
     @property
     def frames(self) -> list[str]:
@@ -118,7 +129,7 @@ class Tracebacks:
             traceback.ignored = earlier is None or earlier.ignored
             if earlier:
                 self._unknown.pop(earlier.exception, None)
-                traceback.lines.extend([*earlier.lines, "(which led to)"])
+                traceback.lines.extend([*earlier.lines, _LED_TO])
 
     def _close_older_than(self, line: float) -> None:
         for stale in [each for each in self._open.values() if each.line < line]:
