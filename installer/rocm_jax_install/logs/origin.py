@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rocm_jax_install.logs.signatures import Component, catalogue
 
-_PATH = re.compile(r"""\s*(?:File "?)?([^\s":]+)""")
+_PATH = re.compile(r"""[\s│]*(?:File "?)?([^\s":]+)""")
 _INSTALLED = re.compile(r"(?:site|dist)-packages(/(\w+).*)")
 _PYTHON_ITSELF = re.compile(r"/lib(?:64)?/python[\d.]+/|^<")
 _NAMES = (

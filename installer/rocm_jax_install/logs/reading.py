@@ -46,7 +46,8 @@ _PREFIX = re.compile(
 _LOGGED_AS = re.compile(
     r"(?P<warning>(?<!\w)[IW]\d{4} \d\d:(?!.*Training stopped)|\d: [IW] |\bWARNING\b|\[WARN|NCCL INFO"
     r"|\b[Ww]arning(?: ?:| \[)|\wWarning: |^(?:INFO|DEBUG):"
-    r"|(?:(?:^|[-|] )(?:INFO|DEBUG) +[-|\w]|\[(?:INFO|DEBUG)\]\[?\s*[a-z_]+\.|\d \[[IW]\] )(?!.*(?:Error|error): ))"
+    r"|(?:(?:^|[-|] )(?:INFO|DEBUG) +[-|\w]|\[(?:INFO|DEBUG)\]\[?\s*[a-z_]+\.|\d \[[IW]\] )"
+    r"(?!.*[Ee]rror: ))"
     r"|(?<!\w)[EF]\d{4} \d\d:|\d: [EF] \S+:\d|\[(?:ERROR|CRITICAL|FATAL) *\]"
 )
 

@@ -81,6 +81,7 @@ class Kind:
     pattern: str
     title: str
     fix: str
+    near: str = ""
     broad: bool = False
 
 
@@ -128,11 +129,12 @@ class Catalogue:
         pairs = ((line, each) for line in lines for each in self.components)
         return next((each for line, each in pairs if re.search(each.pattern, line)), None)
 
-    def kind(self, error: str, *related: str) -> Kind | None:
+    def kind(self, error: str, *related: str, around: str = "") -> Kind | None:
         """The class of an error, which the lines that belong to it may tell better than it does."""
         lines = [line[:LONGEST_MESSAGE] for line in (error, *related)]
-        specific = ((line, each) for line in lines for each in self.kinds if not each.broad)
-        pairs = (*specific, *((lines[0], each) for each in self.kinds if each.broad))
+        kinds = [each for each in self.kinds if re.search(each.near, around)]
+        specific = ((line, each) for line in lines for each in kinds if not each.broad)
+        pairs = (*specific, *((lines[0], each) for each in kinds if each.broad))
         return next((each for line, each in pairs if re.search(each.pattern, line)), None)
 
     @functools.cached_property

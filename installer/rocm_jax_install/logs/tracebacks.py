@@ -17,10 +17,11 @@ _EXCEPTION = re.compile(
     r"(?:[\w.<>]+\.)?_?[A-Z]\w*[a-z]\w*(?::|$)|(?:\w+\.)+\w*error: "
     r"|(?:E?\s+|\S.{0,60}?[|\]] )[\w.]*(?:Error|Exception|Interrupt)(?:: |$)"
 )
-# IPython before version 8 starts a frame with the bare path.
-_FRAME = re.compile(r"\s*File |[/~]\S+\.py in ")
+# IPython before version 8 starts a frame with the bare path, and Rich draws a box around it.
+_FRAME = re.compile(r"\s*File |[/~]\S+\.py in |│ /\S+\.py:\d+ in ")
 _CALL = re.compile(r'\s*File "[^"]+", line \d+, in ')
 _NAMED_ERROR = re.compile(r"\s*[\w.]*(?:Error|Exception)(?:: |$)")
+_NO_DIGITS = str.maketrans("123456789", "0" * 9)
 _LED_TO = "(which led to)"
 _CHAINED = ("The above exception was the direct cause", "During handling of the above exception")
 
@@ -37,6 +38,8 @@ class Traceback:
     # With no header, as in the tail of a log, frames are a traceback only if an exception ends them.
     has_header: bool = True
     first_line: int = 0
+    # What stood before the header: an unknown logger's prefix, or an indent, which its other lines repeat.
+    margin: str = ""
 
     @property
     def exception(self) -> str:
@@ -80,10 +83,12 @@ class Tracebacks:
         elif message.lstrip().startswith(_CHAINED) and rank in self._last_ended:
             self._announced[rank] = self._last_ended[rank]
         elif TRACEBACK_HEADER in message:
-            self._start(rank, moment)
+            self._start(rank, moment, message.partition(TRACEBACK_HEADER)[0])
         elif rank not in self._open and _CALL.match(message):
             self._open[rank] = Traceback(rank, moment.line, has_header=False, first_line=moment.line)
         traceback = self._open.get(rank)
+        if traceback and traceback.margin:
+            message = _without_margin(message, traceback.margin)
         if not traceback or not message.strip():
             return None
         ends = TRACEBACK_HEADER not in message and _EXCEPTION.match(message)
@@ -121,8 +126,8 @@ class Tracebacks:
         together = (each for each in last.values() if latest and each.moment.step == latest.moment.step)
         return min(together, key=lambda each: each.line, default=None)
 
-    def _start(self, rank: int | None, moment: Moment) -> None:
-        self._open[rank] = traceback = Traceback(rank, moment.line)
+    def _start(self, rank: int | None, moment: Moment, margin: str) -> None:
+        self._open[rank] = traceback = Traceback(rank, moment.line, margin=margin)
         if rank in self._announced:
             earlier = self._announced.pop(rank)
             # Python goes on after an exception in a finalizer, as often happens at exit.
@@ -136,6 +141,12 @@ class Tracebacks:
             del self._open[stale.rank]
             if stale.has_header:
                 self.keep_as_unknown(stale)
+
+
+def _without_margin(message: str, margin: str) -> str:
+    """Times and line numbers in a margin differ from line to line."""
+    same = message[: len(margin)].translate(_NO_DIGITS) == margin.translate(_NO_DIGITS)
+    return message[len(margin) :] if same else message
 
 
 def _continues(traceback: Traceback, message: str) -> bool:

@@ -16,18 +16,18 @@ from rocm_jax_install.logs.steps import Moment
 
 _MOST_QUOTED = 8
 # In lines: how near the end an error must be, and how near to each other the lines of one failure.
-_NEAR_THE_END, _SAME_FAILURE, _SAME_BURST = 300, 60, 10
+_NEAR_THE_END, _SAME_FAILURE, _SAME_BURST, _NEIGHBOURS = 300, 60, 10, 25
 _CONTINUED = re.compile(r"\s|[│├╰]|Caused by|Status: |Details: ")
 
 
-def in_traceback(log: Log, causes: Sequence[Sighting]) -> LogFinding | None:
-    """The last traceback, unless one of the causes explains it."""
+def in_traceback(log: Log, faults: Sequence[Sighting]) -> LogFinding | None:
+    """The last traceback, unless one of the known faults explains it."""
     traceback = log.scan.tracebacks.last_unknown()
     if not traceback or log.scan.trained_after(traceback.moment, traceback.ranks):
         return None
     # A message of several lines, or an exception that wraps another, has its cause nearby.
-    nearby = [seen for seen in causes if seen.last_line >= traceback.line - _SAME_FAILURE]
-    if any(not seen.only_warned or traceback.cut_short for seen in nearby):
+    nearby = [seen for seen in faults if seen.last_line >= traceback.line - _SAME_FAILURE]
+    if any(traceback.cut_short or (seen.signature.role == "cause" and not seen.only_warned) for seen in nearby):
         return None
     rest = list(_continuation(log.scan, traceback.line, traceback.rank))
     lines = [" ".join([traceback.exception, *rest]), *traceback.earlier_exceptions]
@@ -92,9 +92,10 @@ def _continuation(scan: Scan, line: int, rank: int | None) -> Iterator[str]:
 
 
 def _neighbours(scan: Scan, line: int) -> list[str]:
-    """The lines around one, the nearest first. What a logger wrote in passing is another's."""
-    lines = (scan.ending.get(line + side * away, "") for away in range(1, _SAME_BURST) for side in (-1, 1))
-    return [each for each in lines if not level_of(each)]
+    """The lines around one, the nearest first, without those that belong to the run's normal course."""
+    before = range(line - 1, max(line - _NEIGHBOURS, scan.last_step_line), -1)
+    numbers = sorted([*before, *range(line + 1, line + _MOST_QUOTED)], key=lambda each: abs(each - line))
+    return [text for number in numbers if (text := scan.ending.get(number)) and not level_of(text)]
 
 
 def _described(
@@ -103,13 +104,12 @@ def _described(
     """Name the component and the class of an error. Its own message is the first of the lines."""
     finding = new_finding(catalogue()["unknown"], log, moment, {}, rank)
     code = name_for_number(lines[0])
-    component = catalogue().component(code) or origin(lines, frames)
-    if not component and not moment.step:
-        component = catalogue().component(*_neighbours(log.scan, moment.line))
+    neighbours = _neighbours(log.scan, moment.line)
+    component = catalogue().component(code) or origin(lines, frames) or catalogue().component(*neighbours)
     if component:
         title = f"The cause is unknown; {plain(component.name)} reported{code or ' this error'}"
         finding = replace(finding, title=title, fix=component.fix, component=plain(component.name))
-    if not code and (kind := catalogue().kind(*lines)):
+    if not code and (kind := catalogue().kind(*lines, around="\n".join([*frames, *neighbours]))):
         speaker = f" (reported by {finding.component})" if component else ""
         return replace(finding, title=kind.title + speaker, fix=kind.fix)
     return finding
