@@ -81,7 +81,7 @@ def _survived(seen: Sighting, scan: Scan, started: bool) -> bool:
     last, planned = scan.last_step, scan.planned_steps
     finished = bool(last and planned and last.step >= planned - 1)
     if seen.signature.lead or seen.only_warned:
-        return started or finished or scan.trained_after(seen.moment, seen.ranks)
+        return started or finished or scan.ends_in_progress or scan.trained_after(seen.moment, seen.ranks)
     # MaxText logs each step one step late, so one more line can follow what ended the run.
     stopped, before = "Training stopped" in seen.message, seen.moment.step
     if last and before and last.step == before.step + 1 and not finished and (planned or stopped):

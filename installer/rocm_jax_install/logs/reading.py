@@ -44,8 +44,8 @@ _PREFIX = re.compile(
 )
 # Primus and other wrappers log a program's errors as INFO, so INFO counts only in a program's own format.
 _LOGGED_AS = re.compile(
-    r"(?P<warning>(?<!\w)[IW]\d{4} \d\d:(?!.*Training stopped)|\d: [IW] |\bWARNING\b|\[WARN|NCCL INFO"
-    r"|\b[Ww]arning(?: ?:| \[)|\wWarning: |^(?:INFO|DEBUG):"
+    r"(?P<warning>(?<!\w)[IW]\d{4} \d\d:(?!.*Training stopped)|\d: [IW] |^[IW] \S+:\d+\]|\bWARNING\b|\[WARN"
+    r"|NCCL INFO|\b[Ww]arning(?: ?:| \[)|\wWarning: |^(?:INFO|DEBUG):"
     r"|(?:(?:^|[-|] )(?:INFO|DEBUG) +[-|\w]|\[(?:INFO|DEBUG)\]\[?\s*[a-z_]+\.|\d \[[IW]\] )"
     r"(?!.*[Ee]rror: ))"
     r"|(?<!\w)[EF]\d{4} \d\d:|\d: [EF] \S+:\d|\[(?:ERROR|CRITICAL|FATAL) *\]"

@@ -108,6 +108,11 @@ class Scan:
         self._scan(tail, len(tail), offsets, every_repeat=True)
         self._repeats.clear()
 
+    @property
+    def ends_in_progress(self) -> bool:
+        """Whether a program that logs no steps of ours was still getting on when the log ended."""
+        return not self.last_step and bool(re.search(self._catalogue.errors["progress"], self.last_message))
+
     def last_line_of(self, id: str) -> int:
         """Where a signature last showed, or 0."""
         return max((seen.last_line for seen in self.sightings.values() if seen.signature.id == id), default=0)

@@ -20,7 +20,7 @@ LONGEST_MESSAGE = 1500
 STEP_TEXTS = (b"completed step", b"completed profiler", b'"learning/loss"')
 TRACEBACK_HEADER = "Traceback (most recent call last)"
 _FRAME_TEXT = '.py", line '
-_RAISED = re.compile(r"[\w.]+Error: ")
+_RAISED = re.compile(r"\wError: ")
 _FOLDER = Path(__file__).with_name("catalogue")
 
 
@@ -122,7 +122,8 @@ class Catalogue:
 
     def is_harmless(self, message: str) -> bool:
         """Words that are noise in a warning are a failure once they are raised."""
-        return bool(self.harmless.search(message)) and not _RAISED.match(message)
+        noise = self.harmless.search(message)
+        return bool(noise and not _RAISED.search(message, 0, noise.start()))
 
     def component(self, *lines: str) -> Component | None:
         """Whose words these are, going by the first line that tells."""

@@ -2,7 +2,7 @@
 
 import re
 
-# From hip_runtime_api.h, and from hsa.h and hsa_ext_amd.h.
+# From hip_runtime_api.h, and from hsa.h and hsa_ext_amd.h. 0x1008 is often printed without its 0x.
 _HIP = """
 1:InvalidValue 2:OutOfMemory 3:NotInitialized 4:Deinitialized 5:ProfilerDisabled 6:ProfilerNotInitialized
 7:ProfilerAlreadyStarted 8:ProfilerAlreadyStopped 9:InvalidConfiguration 12:InvalidPitchValue
@@ -32,6 +32,7 @@ _HSA = """
 4116:VARIABLE_ALREADY_DEFINED 4117:VARIABLE_UNDEFINED 4118:EXCEPTION 4119:INVALID_ISA_NAME
 4120:INVALID_CODE_SYMBOL 4121:INVALID_EXECUTABLE_SYMBOL 4128:INVALID_FILE 4129:INVALID_CODE_OBJECT_READER
 4130:INVALID_CACHE 4131:INVALID_WAVEFRONT 4132:INVALID_SIGNAL_GROUP 4133:INVALID_RUNTIME_STATE 4134:FATAL
+1008:OUT_OF_RESOURCES
 """
 # From rocblas-types.h and hipblas.h.
 _ROCBLAS = """
@@ -56,6 +57,7 @@ TEXTS = (
     "Cuda failure",
     "HSA",
     "hsa_",
+    "hsa ",
     "aborting with",
     "BLAS",
     "Call returned",
@@ -68,9 +70,7 @@ TEXTS = (
     " signal ",
     "WTERMSIG",
 )
-_SAYS_CODE = (
-    r".{0,200}?(?:code|status|returned|[Ee]rror|failed with)[ :=(]+(0x[\da-fA-F]+|\d{1,4})\b(?![.:]\d)"
-)
+_SAYS_CODE = r".{0,200}?(?:code|status|returned|[Ee]rror|failed(?: with)?|fails)[ :=(]+(0x[\da-fA-F]+|\d{1,4})\b(?![.:]\d)"
 # For each library: how its names begin, the pattern that finds a number, and its codes.
 _LIBRARIES = (
     (

@@ -27,7 +27,11 @@ def in_traceback(log: Log, faults: Sequence[Sighting]) -> LogFinding | None:
         return None
     # A message of several lines, or an exception that wraps another, has its cause nearby.
     nearby = [seen for seen in faults if seen.last_line >= traceback.line - _SAME_FAILURE]
-    if any(traceback.cut_short or (seen.signature.role == "cause" and not seen.only_warned) for seen in nearby):
+    if any(
+        traceback.cut_short or (seen.signature.role == "cause" and not seen.only_warned) for seen in nearby
+    ):
+        return None
+    if traceback.cut_short and any(_leads_to(error, traceback.line) for error in log.scan.errors):
         return None
     rest = list(_continuation(log.scan, traceback.line, traceback.rank))
     lines = [" ".join([traceback.exception, *rest]), *traceback.earlier_exceptions]
@@ -68,9 +72,15 @@ def in_last_lines(log: Log, symptoms: Sequence[Sighting], started: bool) -> LogF
     return replace(finding, evidence=quoted[0], traceback=quoted if quoted[1:] else ())
 
 
+def _leads_to(error: ErrorLine, line: int) -> bool:
+    return error.kind != "weak" and 0 < line - error.moment.line < _SAME_FAILURE
+
+
 def _is_final(error: ErrorLine, scan: Scan, started: bool) -> bool:
     ranks = set() if error.rank is None else {error.rank}
     if scan.trained_after(error.moment, ranks) or scan.last_line_of("succeeded") > error.moment.line:
+        return False
+    if scan.ends_in_progress and error.kind != "exception":
         return False
     distance = scan.last_message_line - error.moment.line
     if error.kind == "weak":
@@ -106,10 +116,13 @@ def _described(
     code = name_for_number(lines[0])
     neighbours = _neighbours(log.scan, moment.line)
     component = catalogue().component(code) or origin(lines, frames) or catalogue().component(*neighbours)
-    if component:
-        title = f"The cause is unknown; {plain(component.name)} reported{code or ' this error'}"
-        finding = replace(finding, title=title, fix=component.fix, component=plain(component.name))
-    if not code and (kind := catalogue().kind(*lines, around="\n".join([*frames, *neighbours]))):
-        speaker = f" (reported by {finding.component})" if component else ""
-        return replace(finding, title=kind.title + speaker, fix=kind.fix)
-    return finding
+    kind = None if code else catalogue().kind(*lines, around="\n".join([*frames, *neighbours]))
+    if not component:
+        return replace(finding, title=kind.title, fix=kind.fix) if kind else finding
+    name, caller = plain(component.name), origin([""], frames)
+    called = f", under {plain(caller.name)}" if caller and caller.pattern and caller != component else ""
+    if kind:
+        title = f"{kind.title} (reported by {name}{called})"
+    else:
+        title = f"The cause is unknown; {name} reported{code or ' this error'}{called}"
+    return replace(finding, title=title, fix=(kind or component).fix, component=name)
