@@ -27,7 +27,13 @@ def bundled(name):
     return {name: (id, text) for name, id, text in zip(parts[1::3], parts[2::3], parts[3::3], strict=True)}
 
 
+def labelled(name):
+    parts = re.split(r"(?m)^=== (.*?) \| (.*)\n", (LOGS / name).read_text())
+    return list(zip(parts[1::3], parts[2::3], parts[3::3], strict=True))
+
+
 WHOLE_LOGS = bundled("caused.txt.gz") | bundled("reported.txt.gz")
+EXCERPTS = labelled("excerpts.txt")
 
 
 def findings(*lines, expect=1):
@@ -48,6 +54,7 @@ def test_each_kind_is_recognised_behind_any_prefix(id, line):
 def test_every_signature_has_a_sample():
     stand_alone = [each for each in catalogue().signatures if each.text and not each.needs]
     sampled = {id for id, _ in (*SAMPLES, *WHOLE_LOGS.values())} - {"-", "unknown"}
+    sampled |= {label for _, label, _ in EXCERPTS} & {each.id for each in stand_alone}
     assert {each.id for each in stand_alone if each.role != "context"} == sampled
 
 
@@ -212,6 +219,12 @@ def test_a_status_code_without_advice_is_still_named():
 
 
 def test_no_public_failure_is_called_healthy_and_no_healthy_run_failed():
-    parts = re.split(r"(?m)^=== (.*)\n", (LOGS / "scored.txt").read_text())
-    found = {label: ids(*text.splitlines()) for label, text in zip(parts[1::2], parts[2::2], strict=True)}
-    assert [label for label in found if bool(found[label]) == ("| healthy" in label)] == []
+    for thread, label, text in labelled("scored.txt"):
+        assert bool(ids(*text.splitlines())) != label.startswith("healthy"), thread
+
+
+def test_public_excerpts_give_the_right_answer_first():
+    for thread, label, text in EXCERPTS:
+        found = explain_lines(text.splitlines())
+        assert (found[0].id == label or label in found[0].title) if found else label == "-", thread
+        assert label != "-" or not found, thread

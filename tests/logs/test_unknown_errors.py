@@ -54,3 +54,24 @@ def test_a_class_of_error_is_named_but_not_called_a_cause(error, words):
     assert words in finding.title
     assert "Flax" in finding.title
     assert (finding.role, finding.traceback[-1]) == ("unknown", error)
+
+
+def test_a_traceback_is_followed_behind_a_prefix_that_is_not_known():
+    lines = [HEADER, *frames(f"{SITE}/optax/_src/update.py"), "KeyError: 1"]
+    (finding,) = explain_lines([f"trainer.D1 <err> {line}" for line in lines])
+    assert finding.component == "optax"
+
+
+def test_a_message_of_several_lines_is_quoted_and_classed_whole():
+    (finding,) = explain_lines(["error: Cannot read the lock file", "  Caused by: it does not exist"])
+    assert "Caused by: it does not exist" in "\n".join([finding.evidence, *finding.traceback])
+
+
+@pytest.mark.parametrize("ending", ["exit code 139", "exitcode: -11", "exited on signal 11"])
+def test_a_signal_counts_the_same_by_number(ending):
+    assert explain_lines([f"worker: {ending}"])[0].id == explain_lines(["Segmentation fault"])[0].id
+
+
+def test_progress_at_the_end_outweighs_an_error_line_but_not_an_exception():
+    assert explain_lines(["ERROR: no display", "epoch 2, loss: 1.25"]) == []
+    assert explain_lines([HEADER, *frames("run.py"), "KeyError: 1", "epoch 2, loss: 1.25"])

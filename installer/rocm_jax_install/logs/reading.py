@@ -42,13 +42,17 @@ _PREFIX = re.compile(
     # absl, in Python and in C++.
     r"(?:[IWEF]\d{4} [\d:.]+ +\d+ [^\s\]]+:\d+\] ?|\d{4}-\d\d-\d\d [\d:.]+: [IWEF] [^\s\]]+:\d+\] ?)?"
 )
-# Primus and other wrappers log a program's errors as INFO, so INFO counts only in a program's own format.
+# Primus and other wrappers pass a program's errors on as INFO, so that level does not always count.
 _LOGGED_AS = re.compile(
-    r"(?P<warning>(?<!\w)[IW]\d{4} \d\d:(?!.*Training stopped)|\d: [IW] |^[IW] \S+:\d+\]|\bWARNING\b|\[WARN"
-    r"|NCCL INFO|\b[Ww]arning(?: ?:| \[)|\wWarning: |^(?:INFO|DEBUG):"
-    r"|(?:(?:^|[-|] )(?:INFO|DEBUG) +[-|\w]|\[(?:INFO|DEBUG)\]\[?\s*[a-z_]+\.|\d \[[IW]\] )"
-    r"(?!.*[Ee]rror: ))"
-    r"|(?<!\w)[EF]\d{4} \d\d:|\d: [EF] \S+:\d|\[(?:ERROR|CRITICAL|FATAL) *\]"
+    r"""(?x)
+    (?P<warning>
+        (?<!\w)[IW]\d{4}\ \d\d:(?!.*Training\ stopped) | \d:\ [IW]\  | ^\[?[IW]\ \S+:\d+\]  # absl
+      | \bWARNING\b | \[WARN | <warn> | \b[Ww]arning(?:\ ?:|\ \[) | \wWarning:\  | NCCL\ INFO
+      | ^(?:INFO|DEBUG):
+      | (?: (?:^|[-|]\ )(?:INFO|DEBUG)\ +[-|\w] | \d\ \[[IW]\]\ ) (?!.*[Ee]rror:\ )
+    )
+    | (?<!\w)[EF]\d{4}\ \d\d: | \d:\ [EF]\ \S+:\d | \[(?:ERROR|CRITICAL|FATAL)\ *\]
+    """
 )
 
 

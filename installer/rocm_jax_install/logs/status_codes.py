@@ -49,28 +49,14 @@ _SIGNALS = " ".join(f"{number}:{name} {number + 128}:{name}" for number, name in
 
 # One of these is in every line that the patterns below match. RCCL says "Cuda" for HIP.
 TEXTS = (
-    "hipError",
-    "HIP",
-    "Hip ",
-    "hip error",
-    "ROCm error",
-    "Cuda failure",
-    "HSA",
-    "hsa_",
-    "hsa ",
-    "aborting with",
-    "BLAS",
-    "Call returned",
-    "xit code",
-    "xitcode",
-    "xit status",
-    "with code",
-    "with status",
-    "eturn code",
-    " signal ",
-    "WTERMSIG",
+    *("hipError", "HIP", "Hip ", "hip error", "ROCm error", "Cuda failure", "BLAS"),
+    *("HSA", "hsa_", "hsa ", "aborting with", "Call returned"),
+    *("xit code", "xitcode", "xit status", "xited with", "eturn code", " signal ", "WTERMSIG"),
 )
-_SAYS_CODE = r".{0,200}?(?:code|status|returned|[Ee]rror|failed(?: with)?|fails)[ :=(]+(0x[\da-fA-F]+|\d{1,4})\b(?![.:]\d)"
+_SAYS_CODE = (
+    r".{0,200}?(?:code|status|returned|[Ee]rror|failed(?: with)?|fails)"
+    r"[ :=(]+(0x[\da-fA-F]+|\d{1,4})\b(?![.:]\d)"
+)
 # For each library: how its names begin, the pattern that finds a number, and its codes.
 _LIBRARIES = (
     (
@@ -85,7 +71,7 @@ _LIBRARIES = (
     (
         "ended by SIG",
         r"(?:(?:[Ee]xit ?code|exit status|xited with (?:code|status)|[Rr]eturn code)[ :=(]+(?:-|(?=1[34]\d))"
-        r"|(?:by|on|with|to|[Cc]aught|[Rr]eceived) signal |WTERMSIG )(\d{1,3})\b",
+        r"|(?:by|on|with|due to|[Cc]aught|[Rr]eceived) signal |WTERMSIG )(\d{1,3})\b",
         _SIGNALS,
     ),
 )

@@ -27,11 +27,10 @@ def in_traceback(log: Log, faults: Sequence[Sighting]) -> LogFinding | None:
         return None
     # A message of several lines, or an exception that wraps another, has its cause nearby.
     nearby = [seen for seen in faults if seen.last_line >= traceback.line - _SAME_FAILURE]
-    if any(
-        traceback.cut_short or (seen.signature.role == "cause" and not seen.only_warned) for seen in nearby
-    ):
+    if any(seen.signature.role == "cause" and not seen.only_warned for seen in nearby):
         return None
-    if traceback.cut_short and any(_leads_to(error, traceback.line) for error in log.scan.errors):
+    # Without its exception, a traceback says less than whatever came just before it.
+    if traceback.cut_short and (nearby or any(_leads_to(each, traceback.line) for each in log.scan.errors)):
         return None
     rest = list(_continuation(log.scan, traceback.line, traceback.rank))
     lines = [" ".join([traceback.exception, *rest]), *traceback.earlier_exceptions]
