@@ -36,5 +36,6 @@ def command(logs: tuple[str, ...], as_json: bool) -> int:
         progress = "It has no training steps." if step is None else f"Training reached step {step}."
         if step is not None and not diagnosis.planned_steps:
             progress += " The log does not say how many were planned."
-        console.emit(f"No sign of a failure in {diagnosis.lines:,} lines. {progress}")
+        lines = "1 line" if diagnosis.lines == 1 else f"{diagnosis.lines:,} lines"
+        console.emit(f"No sign of a failure in {lines}. {progress}")
     return 1 if diagnosis.findings else 0

@@ -51,7 +51,7 @@ _SIGNALS = " ".join(f"{number}:{name} {number + 128}:{name}" for number, name in
 TEXTS = (
     *("hipError", "HIP", "Hip ", "hip error", "ROCm error", "Cuda failure", "BLAS"),
     *("HSA", "hsa_", "hsa ", "aborting with", "Call returned"),
-    *("xit code", "xitcode", "xit status", "xited with", "eturn code", " signal ", "WTERMSIG"),
+    *("xit code", "xitcode", "xit status", "xited with", "eturn code", " signal ", "got signal", "WTERMSIG"),
 )
 _SAYS_CODE = (
     r".{0,200}?(?:code|status|returned|[Ee]rror|failed(?: with)?|fails)"
@@ -71,7 +71,7 @@ _LIBRARIES = (
     (
         "ended by SIG",
         r"(?:(?:[Ee]xit ?code|exit status|xited with (?:code|status)|[Rr]eturn code)[ :=(]+(?:-|(?=1[34]\d))"
-        r"|(?:by|on|with|due to|[Cc]aught|[Rr]eceived) signal |WTERMSIG )(\d{1,3})\b",
+        r"|(?:by|on|with|due to|got|[Cc]aught|[Rr]eceived) signal:? |WTERMSIG )(\d{1,3})\b",
         _SIGNALS,
     ),
 )

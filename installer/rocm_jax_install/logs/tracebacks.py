@@ -139,7 +139,7 @@ class Tracebacks:
     def _close_older_than(self, line: float) -> None:
         for stale in [each for each in self._open.values() if each.line < line]:
             del self._open[stale.rank]
-            if stale.has_header:
+            if stale.has_header or stale.exception.startswith("raise "):
                 self.keep_as_unknown(stale)
 
 

@@ -18,6 +18,8 @@ _MOST_QUOTED = 8
 # In lines: how near the end an error must be, and how near to each other the lines of one failure.
 _NEAR_THE_END, _SAME_FAILURE, _SAME_BURST, _NEIGHBOURS = 300, 60, 10, 25
 _CONTINUED = re.compile(r"\s|[│├╰]|Caused by|Status: |Details: ")
+# Slurm has its say after any program's error.
+_LAUNCHER = re.compile(r"\b(?:srun|slurmstepd)\S*: ")
 
 
 def in_traceback(log: Log, faults: Sequence[Sighting]) -> LogFinding | None:
@@ -33,11 +35,13 @@ def in_traceback(log: Log, faults: Sequence[Sighting]) -> LogFinding | None:
     if traceback.cut_short and (nearby or any(_leads_to(each, traceback.line) for each in log.scan.errors)):
         return None
     rest = list(_continuation(log.scan, traceback.line, traceback.rank))
-    lines = [" ".join([traceback.exception, *rest]), *traceback.earlier_exceptions]
+    earlier = traceback.earlier_exceptions
+    exception = earlier[-1] if traceback.cut_short and earlier else traceback.exception
+    lines = [" ".join([exception, *rest]), *earlier]
     finding = _described(log, traceback.moment, traceback.rank, lines, traceback.frames)
     return replace(
         finding,
-        evidence=quote(traceback.exception),
+        evidence=quote(exception),
         ranks=sorted(traceback.ranks) or finding.ranks,
         count=traceback.count,
         traceback=[quote(line) for line in (*traceback.lines, *rest)],
@@ -104,7 +108,8 @@ def _neighbours(scan: Scan, line: int) -> list[str]:
     """The lines around one, the nearest first, without those that belong to the run's normal course."""
     before = range(line - 1, max(line - _NEIGHBOURS, scan.last_step_line), -1)
     numbers = sorted([*before, *range(line + 1, line + _MOST_QUOTED)], key=lambda each: abs(each - line))
-    return [text for number in numbers if (text := scan.ending.get(number)) and not level_of(text)]
+    texts = (scan.ending.get(number) for number in numbers)
+    return [text for text in texts if text and not level_of(text) and not _LAUNCHER.search(text)]
 
 
 def _described(
