@@ -41,6 +41,9 @@ def contradictions(release: Release, where: Callable[[str], str]) -> Complaints:
     for key, table in release.tables().items():
         yield from ((f"{key}.{inner}".rstrip("."), text) for inner, text in table.contradictions(release))
     yield from _pins(release, where)
+    costed = [*stage_names.STAGE_NAMES, stage_names.TE_SOURCE, stage_names.ROCM_WHEELS, stage_names.PACKAGES]
+    for name in sorted(release.estimates.keys() - {*costed, *release.site}):
+        yield f"estimates.{name}", f"there is no such stage. {did_you_mean(name, [*costed, *release.site])}"
 
 
 def _site_stages(release: Release) -> Complaints:

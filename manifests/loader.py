@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,9 @@ class Manifest:
     def files(self) -> dict[str, str]:
         """A copy that stands on its own, as file names and their text."""
         lock = {OWN_LOCK: read_text(self.lock_path, 16 * MIB)} if self.lock_path else {}
-        return {**lock, OWN_COPY: self.as_toml(OWN_LOCK)}
+        # Estimates say nothing of what was installed, and earlier installers refuse the table.
+        bare = replace(self, release=self.release.model_copy(update={"estimates": {}}))
+        return {**lock, OWN_COPY: bare.as_toml(OWN_LOCK)}
 
     def as_toml(self, lock_name: str | None = None) -> str:
         """The manifest with its inheritance resolved, and without credentials."""
@@ -116,6 +118,8 @@ def _locate(reference: str, folder: Path, asked_by: str) -> Path:
             f"{asked_by}: there is no release or file `{reference}`",
             hint=None if looks_like_file else did_you_mean(reference, shipped_names()),
         )
+    if path.is_dir():
+        raise BadInput(f"{asked_by}: `{reference}` is a folder", hint="Name a manifest file, or a release.")
     return path.resolve()
 
 
@@ -130,6 +134,11 @@ def _chain(path: Path) -> list[tuple[Path, Data]]:
             return chain
         if not isinstance(parent, str):
             raise BadInput(f"{path}: extends: must be the name of a release or a file, in quotes")
+        if not parent.strip():
+            raise BadInput(
+                f"{path}: extends: is empty",
+                hint=f'Name a release or a file, as in extends = "{DEFAULT_RELEASE}", or delete the line.',
+            )
         following = _locate(parent, path.parent, f"{path}: extends")
         files = [file for file, _ in chain]
         if following in files:
@@ -173,8 +182,8 @@ def _merge(base: Data, changes: Data, file: Path, origins: dict[str, Path], at: 
         if not isinstance(value, dict):
             base[name] = value
             continue
-        # A digest belongs to its URL, and is not inherited by another.
-        if "url" in value or not isinstance(base.get(name), dict):
+        # A digest belongs to its URL and a source to its figure, and neither is inherited by another.
+        if "url" in value or re.fullmatch(r"estimates\.[^.]+\.", at) or not isinstance(base.get(name), dict):
             base[name] = {}
         _merge(base[name], value, file, origins, f"{key}.")
 

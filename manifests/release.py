@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, create_model
 from rocm_jax_install.manifests import stage_names
 from rocm_jax_install.manifests.schema import (
     Environment,
+    Estimate,
     Fixups,
     Host,
     Index,
@@ -52,6 +53,9 @@ class Release(Table):
     environment: Environment = Field(default_factory=Environment)
     administrator: dict[str, list[str]] = Field(
         default={}, description="Commands that need root: printed, never run"
+    )
+    estimates: dict[Name, Estimate] = Field(
+        default={}, description="Costs, by stage; also of te_source, rocm_wheels and packages"
     )
 
     def tables(self) -> dict[str, Settings]:

@@ -197,3 +197,39 @@ class Environment(Table):
         default={}, description="The same, in builds only"
     )
     unset: list[VariableName] = []
+
+
+class Figure(Table):
+    source: str = Field(min_length=1, description="Where the figure comes from. The dry run shows it")
+
+
+class Size(Figure):
+    gb: float = Field(ge=0, le=1e6)
+    at_most: bool = Field(default=False, description="true if only an upper bound is known")
+
+
+def _ascending(values: list[float]) -> list[float]:
+    if values != sorted(values):
+        raise ValueError("must be [LEAST, MOST], in that order")
+    return values
+
+
+class Duration(Figure):
+    minutes: Annotated[
+        list[Annotated[float, Field(ge=0, le=1e6)]],
+        Field(min_length=1, max_length=2, description="[ABOUT] or [LEAST, MOST]"),
+        AfterValidator(_ascending),
+    ]
+    jobs: int | None = Field(
+        default=None, ge=1, le=100_000, description="The compile jobs that it holds for; others scale it"
+    )
+
+
+class Estimate(Table):
+    """What a stage costs. It informs the plan and the preflight, and never causes a rebuild."""
+
+    time: Duration | None = None
+    download: Size | None = None
+    disk: Size | None = Field(default=None, description="What it adds to the prefix")
+    scratch: Size | None = Field(default=None, description="What its build needs under SRC_DIR")
+    memory: Size | None = None

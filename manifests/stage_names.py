@@ -34,6 +34,8 @@ STAGE_NAMES = tuple(BUILT_IN)
 TENSORFLOW_VARIANTS = ("tf_source", "tf_cpu_fix")
 # AMD's name for `te --force-source`.
 TE_SOURCE = "te_source"
+# Beside the stages, [estimates] has te_source and these: ROCm from wheels, and the work on all packages.
+ROCM_WHEELS, PACKAGES = "rocm_wheels", "packages"
 STAGE_WORDS = ("all", *STAGE_NAMES, TE_SOURCE)
 
 

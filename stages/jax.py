@@ -51,12 +51,16 @@ class Jax(Stage[JaxSettings]):
     name = table = "jax"
     schema = JaxSettings
     summary = "jax, jaxlib, flax and, for GPUs, the ROCm plugin"
+    explanation = (
+        "All of them are prebuilt wheels. Naming this stage alone gives a working JAX without the long "
+        "builds."
+    )
     needs = ("venv", "rocm")
 
     def describe(self) -> Description:
         # The version comes first in the plan's reasons.
         own = fixups.setting(self.release, "plugin_names", "flaxlib_source")
-        return Description({"jax": self.spec.version, **own})
+        return Description({"jax": self.spec.version, **own}, version=self.spec.version)
 
     def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
         site_packages, switched_on = context.generation.site_packages, self.release.fixups

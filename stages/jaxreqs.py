@@ -11,6 +11,10 @@ class JaxRequirements(Stage[WithPackages]):
     name = table = "jaxreqs"
     schema = WithPackages
     summary = "What Primus needs at launch, and the release's late pins"
+    explanation = (
+        "Installs now the Python packages that Primus would fetch at every launch, and the versions that "
+        "AMD's image applies last. Nothing is compiled."
+    )
     needs = ("venv", "primus")
     optional_needs = ("primus",)
 

@@ -10,6 +10,10 @@ from rocm_jax_install.state.prefix import Generation
 class Manifest(Stage[Settings]):
     name = "manifest"
     summary = "env.sh and installed.json"
+    explanation = (
+        "Writes the script that activates the environment, and the record of what it holds. Every run "
+        "includes it; name it alone to repair an edited env.sh or to apply a manifest's new variables."
+    )
 
     def describe(self) -> Description:
         environment, choices = self.release.environment, self.target.choices

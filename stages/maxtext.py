@@ -13,7 +13,7 @@ from rocm_jax_install.base import files
 from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.base.text import read_text
 from rocm_jax_install.building.checkout import Checkout
-from rocm_jax_install.building.stage import Description, Provided, Stage
+from rocm_jax_install.building.stage import Description, Provided, Stage, short_ref
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.record import Component, Installed, Package
 from rocm_jax_install.manifests.release import Release
@@ -65,6 +65,11 @@ class MaxText(Stage[MaxTextSettings]):
     name = table = folder = "maxtext"
     schema = MaxTextSettings
     summary = "MaxText and its dependencies"
+    explanation = (
+        "Installs ROCm's fork as an editable checkout, which is yours to edit, or the released wheel where "
+        "the release names one. MAXTEXT_DIR names a checkout of your own, and MAXTEXT_BRANCH another "
+        "branch."
+    )
 
     def _checkout(self) -> Checkout | None:
         return (
@@ -96,7 +101,8 @@ class MaxText(Stage[MaxTextSettings]):
             self._settings() | fixups.setting(self.release, "maxtext_tensorflow"),
             sources=[checkout.source] if checkout else [],
             checkout=checkout,
-            host=Needs(tools=("git",) if self.spec.source else (), disk_gb=5),
+            host=Needs(tools=("git",) if self.spec.source else ()),
+            version=short_ref(checkout.source) if checkout else self.spec.version or "MAXTEXT_DIR",
         )
 
     def check(self, generation: Generation, record: Installed) -> str | None:

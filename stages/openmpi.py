@@ -7,7 +7,10 @@ from rocm_jax_install.state.store import Inputs
 
 class OpenMpi(MpiLibrary):
     name = table = folder = "openmpi"
-    summary = "OpenMPI over that UCX"
+    summary = "OpenMPI over UCX"
+    explanation = (
+        "For MPI programs of your own; MaxText does not need it. UCX is built first, and both join env.sh."
+    )
     needs = ("rocm", "ucx")
     options = ["--with-ucx={ucx}"]
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.building.checkout import Checkout
-from rocm_jax_install.building.stage import Description, Provided, Stage
+from rocm_jax_install.building.stage import Description, Provided, Stage, short_ref
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.record import Component
 from rocm_jax_install.manifests.schema import (
@@ -34,6 +34,10 @@ class Primus(Stage[PrimusSettings]):
     name = table = "primus"
     schema = PrimusSettings
     summary = "The Primus launcher"
+    explanation = (
+        "Checks out AMD's launcher and its model configs, for `train` and `bench`. The checkout is yours to "
+        "edit. PRIMUS_COMMIT names another commit."
+    )
     needs = ("maxtext",)
     folder = "Primus"
 
@@ -45,6 +49,7 @@ class Primus(Stage[PrimusSettings]):
             sources=[spec.source],
             checkout=Checkout("Primus", spec.source, spec.submodules, spec.folders),
             host=Needs(tools=("git", "bash")),
+            version=short_ref(spec.source),
         )
 
     def requirements(self, context: BuildContext) -> Wanted | None:

@@ -12,7 +12,7 @@ from rocm_jax_install.base import files
 from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.building import runpaths
-from rocm_jax_install.building.stage import Description, Provided, Stage
+from rocm_jax_install.building.stage import Description, Provided, Stage, short_ref
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.record import Component, Installed
 from rocm_jax_install.manifests.schema import (
@@ -57,6 +57,10 @@ class Rccl(Stage[RcclSettings]):
     name = table = "rccl"
     schema = RcclSettings
     summary = "RCCL built from source, in place of ROCm's"
+    explanation = (
+        "RCCL carries the collectives between GPUs. This stage compiles the release's commit for the GPUs "
+        "of --arch, and lays it over the library that ROCm ships. Where it is optional, ROCm's own serves."
+    )
     needs = ("rocm",)
     compiles = True
 
@@ -73,8 +77,9 @@ class Rccl(Stage[RcclSettings]):
         tools = ("git", "bash", "getopt", "make", "perl", "gzip", "g++")
         return Description(
             sources=[self.spec.source],
-            build_host=Needs(tools, ("C++ headers",), disk_gb=1, scratch_gb=15, memory_gb=32),
+            build_host=Needs(tools, ("C++ headers",)),
             digested_file=os.path.basename(LIBRARY),
+            version=short_ref(self.spec.source),
         )
 
     def check(self, generation: Generation, record: Installed) -> str | None:

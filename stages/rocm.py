@@ -28,6 +28,7 @@ from rocm_jax_install.manifests.schema import (
     WithPackages,
 )
 from rocm_jax_install.manifests.schema import Target as GfxTarget
+from rocm_jax_install.manifests.stage_names import ROCM_WHEELS
 from rocm_jax_install.stages import fixups
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.state.store import Entry, Facts, Inputs
@@ -107,6 +108,11 @@ class Rocm(Stage[RocmSettings]):
     name = table = folder = "rocm"
     schema = RocmSettings
     summary = "ROCm's compilers and libraries"
+    explanation = (
+        "Installs ROCm inside the prefix, from a tarball or from wheels as the release says. Nothing is "
+        "compiled, and the kernel driver stays the host's. --arch chooses the GPUs whose kernels it brings; "
+        "naming only yours keeps the download small."
+    )
     activity = "downloading and unpacking"
 
     def _tarballs(self) -> dict[str, Download]:
@@ -128,10 +134,12 @@ class Rocm(Stage[RocmSettings]):
     def describe(self) -> Description:
         return Description(
             {"version": self.spec.version, **fixups.setting(self.release, "single_comgr")},
-            host=Needs(libraries=("libnuma.so.1",), disk_gb=45 if self.spec.wheels else 0),
-            build_host=Needs(libraries=("libnuma.so.1",), disk_gb=45),
+            host=Needs(libraries=("libnuma.so.1",)),
             other_inputs=self._every_inputs()[1:],
             essential_files=_ESSENTIALS,
+            version=self.spec.version,
+            estimate=ROCM_WHEELS if self.spec.wheels else "",
+            archives=list(self._tarballs().values()),
         )
 
     def check(self, generation: Generation, record: Installed) -> str | None:

@@ -13,7 +13,7 @@ from pydantic import Field
 from rocm_jax_install.base import files
 from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.errors import Failure
-from rocm_jax_install.building.stage import Description, Provided, RoutedStage
+from rocm_jax_install.building.stage import Description, Provided, RoutedStage, short_ref
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.record import Activation, Component, Route, StageState
 from rocm_jax_install.manifests.schema import (
@@ -25,6 +25,7 @@ from rocm_jax_install.manifests.schema import (
     VersionText,
     WithPackages,
 )
+from rocm_jax_install.manifests.stage_names import TE_SOURCE
 from rocm_jax_install.stages import fixups
 from rocm_jax_install.stages.extension import JaxExtension
 from rocm_jax_install.state.store import Entry, Facts, Inputs
@@ -65,6 +66,12 @@ class TransformerEngine(JaxExtension[TeSettings], RoutedStage[TeSettings]):
     name = table = "te"
     schema = TeSettings
     summary = "TransformerEngine, prebuilt if this host can load it"
+    explanation = (
+        "Gives MaxText its fused attention and FP8 kernels. It takes AMD's prebuilt core and compiles only "
+        "the small JAX part. It compiles everything if this host's glibc, libstdc++ or Python cannot load "
+        "that core, if AMD's index no longer lists it, or with --force-source (te_source for short). --auto "
+        "lets the host decide again."
+    )
 
     def recorded_route(self, state: StageState) -> Route:
         if state.route or not (reason := state.settings.get(_REASON)):
@@ -143,21 +150,30 @@ class TransformerEngine(JaxExtension[TeSettings], RoutedStage[TeSettings]):
         host = Needs(("nm",), ("C++ headers",))
         if not self.from_source:
             build_host = Needs(("nm", "g++"), ("C++ headers", "Python.h"))
-            return Description(settings, host=host, build_host=build_host, glibc=spec.glibc)
+            return Description(
+                settings,
+                host=host,
+                build_host=build_host,
+                glibc=spec.glibc,
+                version=spec.version.partition("+")[0],
+                mostly_prebuilt=True,
+                note=spec.source_note and f"`te --force-source` gives another version: {spec.source_note}",
+                if_pruned="is compiled from source instead, which takes longer",
+            )
+        could_be_prebuilt = self._route.code != UNLISTED and not self._misfit()
         # AOTriton, which is built along with it, wants liblzma and makes a venv of its own.
         tools = ("nm", "g++", "git", "make", "perl", "pkg-config")
         return Description(
             settings | {_REASON: self._route.reason},
             sources=[spec.source],
             host=host,
-            build_host=Needs(
-                tools,
-                ("C++ headers", "Python.h", "lzma.h", "ensurepip"),
-                disk_gb=5,
-                scratch_gb=30,
-                memory_gb=16,
-            ),
+            build_host=Needs(tools, ("C++ headers", "Python.h", "lzma.h", "ensurepip")),
             unused_pins=list(map(canonicalize_name, spec.core.names)),
+            version=short_ref(spec.source),
+            estimate=TE_SOURCE,
+            note=spec.source_note,
+            quicker="`te --auto` takes the prebuilt TransformerEngine, which this host can load"
+            * could_be_prebuilt,
         )
 
     def _why_source(self) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from rocm_jax_install.building.stage import Provided, Stage
+from rocm_jax_install.building.stage import Description, Provided, Stage
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.manifests.release import Release
 from rocm_jax_install.manifests.schema import (
@@ -55,6 +55,13 @@ class TensorFlowWheel(Stage[TensorFlowSettings]):
     table = "tensorflow"
     schema = TensorFlowSettings
     summary = "TensorFlow for the CPU, as a prebuilt wheel"
+    explanation = (
+        "Takes PyPI's tensorflow-cpu in place of the tf_source build. On ROCm its LLVM can crash Grain's "
+        "data workers. The prefix remembers the choice until you name tf_source."
+    )
+
+    def describe(self) -> Description:
+        return Description(version=self.spec.version)
 
     def check(self, generation: Generation, record: Installed) -> str | None:
         # Uninstalling a stock tensorflow takes the files of ours with it.

@@ -43,6 +43,11 @@ def _download_hosts(source: Path) -> list[str]:
 class TensorFlowSource(TensorFlowWheel):
     name = "tf_source"
     summary = "TensorFlow for the CPU, built with Bazel"
+    explanation = (
+        "MaxText's data loading imports TensorFlow. This stage compiles ROCm's fork, whose LLVM does not "
+        "clash with ROCm's. It is a long build, which resumes if it is stopped, and Bazel downloads more by "
+        "itself. tf_cpu_fix is the quick alternative."
+    )
     compiles = True
     # Bazel checks the digest of every output before it trusts one.
     resumes_after_kill = True
@@ -63,8 +68,17 @@ class TensorFlowSource(TensorFlowWheel):
 
     def describe(self) -> Description:
         tools = ("git", "g++", "zip", "unzip", "xxd")
-        needs = Needs(tools, ("C++ headers",), disk_gb=1, scratch_gb=40, memory_gb=16)
-        return Description(sources=[self._source], build_host=needs)
+        quicker = (
+            "`all tf_cpu_fix` takes PyPI's TensorFlow in place of tf_source. It needs no build, "
+            "but its LLVM can crash Grain's data workers on ROCm"
+        )
+        is_needed = any(self.name in table.needs for table in self.release.site.values())
+        return Description(
+            sources=[self._source],
+            build_host=Needs(tools, ("C++ headers",)),
+            version=self.spec.version,
+            quicker="" if is_needed else quicker,
+        )
 
     def requirements(self, context: BuildContext) -> Wanted:
         from rocm_jax_install.python.requirements import Wanted

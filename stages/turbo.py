@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rocm_jax_install.base.console import Step
-from rocm_jax_install.building.stage import Description, Provided
+from rocm_jax_install.building.stage import Description, Provided, short_ref
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.schema import (
     Source,
@@ -27,13 +27,17 @@ class Turbo(JaxExtension[TurboSettings]):
     name = table = "turbo"
     schema = TurboSettings
     summary = "Primus-Turbo's kernels for JAX"
+    explanation = (
+        "AMD publishes no wheel of it, so it is compiled for the GPUs of --arch. PRIMUS_TURBO_BRANCH names "
+        "another branch."
+    )
 
     def inputs(self) -> Inputs:
         return {"commit": self.target.commit(self.spec.source), **self.built_against(), "recipe": "1"}
 
     def describe(self) -> Description:
-        needs = Needs(("git", "g++"), ("Python.h", "C++ headers"), disk_gb=1, scratch_gb=10, memory_gb=16)
-        return Description(sources=[self.spec.source], build_host=needs)
+        needs = Needs(("git", "g++"), ("Python.h", "C++ headers"))
+        return Description(sources=[self.spec.source], build_host=needs, version=short_ref(self.spec.source))
 
     def fetch(self, context: BuildContext, step: Step) -> None:
         context.fetch_source(self, self.spec.source, step, submodules=True)

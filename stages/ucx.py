@@ -52,7 +52,11 @@ class MpiLibrary(AutotoolsBuild):
         }
 
     def describe(self) -> Description:
-        return Description(build_host=Needs(("gcc", "g++", "make", "perl"), ("C++ headers",), scratch_gb=2))
+        return Description(
+            build_host=Needs(("gcc", "g++", "make", "perl"), ("C++ headers",)),
+            version=self._own.version,
+            archives=[self._own.archive],
+        )
 
     def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
         assert entry is not None
@@ -63,6 +67,10 @@ class MpiLibrary(AutotoolsBuild):
 class Ucx(MpiLibrary):
     name = table = folder = "ucx"
     summary = "UCX with ROCm support, for MPI programs"
+    explanation = (
+        "MaxText does not need it. Have the RDMA development packages installed first, or it is built "
+        "without verbs; `releases --admin RELEASE` prints the commands, and `ucx --force` rebuilds it."
+    )
     needs = ("rocm",)
     # Its configure would otherwise take up a Go or Java that it happens to find, and fetch modules.
     options = ["--with-rocm={rocm}", "--without-go", "--without-java"]

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from rocm_jax_install.base import files
 from rocm_jax_install.base.text import MIB, read_text
 from rocm_jax_install.building.stage import Description, Provided, Stage
-from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.record import Activation, Component, Installed
 from rocm_jax_install.manifests.schema import (
     Settings,
@@ -23,6 +22,10 @@ if TYPE_CHECKING:
 class Venv(Stage[Settings]):
     name = "venv"
     summary = "Python, pip and the manifest's own [packages]"
+    explanation = (
+        "Makes the virtual environment that every other stage installs into. It uses --python, else a "
+        "fitting Python of this host, else downloads one. Every run includes it."
+    )
     needs = ()
 
     def describe(self) -> Description:
@@ -34,7 +37,13 @@ class Venv(Stage[Settings]):
             "resolution rules": files.key_of(rules),
             **({"linked packages": "on"} if self.target.choices.link_packages else {}),
         }
-        return Description(settings, host=Needs(memory_gb=2))
+        return Description(
+            settings,
+            version=f"Python {python.version if python.path else python.minor}",
+            note=""
+            if python.path
+            else "no fitting Python was found, so it is fetched. --python names your own",
+        )
 
     def check(self, generation: Generation, record: Installed) -> str | None:
         if not generation.python.exists():

@@ -44,20 +44,22 @@ class _Commands(click.Group):
         word = args[0]
         if command := self.get_command(ctx, word):
             return word, command, args[1:]
-        if word in STAGE_WORDS:
-            return word, self.get_command(ctx, "all"), args[1:]
-        if ctx.resilient_parsing:
+        if word not in STAGE_WORDS and ctx.resilient_parsing:
             return None, None, args[1:]
-        from rocm_jax_install.commands._install import site_stages
+        from rocm_jax_install.commands._install import HELP_FLAGS, named_manifest
         from rocm_jax_install.commands.all import command as install
 
-        if word in (own := site_stages(args[1:], install)):
-            return word, install, args[1:]
-        known = sorted({*command_names(), *STAGE_WORDS, *own})
-        raise BadInput(
-            f"Unknown stage or command `{word}`",
-            hint=f"{did_you_mean(word, known)}\n      A stage of your own needs its --release FILE.",
-        )
+        if word not in STAGE_WORDS and word not in (own := named_manifest(args[1:], install).release.site):
+            known = sorted({*command_names(), *STAGE_WORDS, *own})
+            raise BadInput(
+                f"Unknown stage or command `{word}`",
+                hint=f"{did_you_mean(word, known)}\n      A stage of your own needs its --release FILE.",
+            )
+        if set(HELP_FLAGS) & set(args):
+            from rocm_jax_install.commands._stage_help import explaining
+
+            return word, explaining(word, args[1:], install), args[1:]
+        return word, install, args[1:]
 
     def shell_complete(
         self, ctx: click.Context, incomplete: str

@@ -14,7 +14,7 @@ from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.errors import Failure, did_you_mean
 from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.building import variables
-from rocm_jax_install.building.stage import Description, Provided, Stage
+from rocm_jax_install.building.stage import Description, Provided, Stage, short_ref
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.record import Activation, CheckCommand, Component
 from rocm_jax_install.manifests.schema import (
@@ -123,6 +123,8 @@ class SourceBuild(Stage[B]):
             | {"version": spec.version or ""},
             sources=[spec.source] if isinstance(spec.source, Source) else [],
             build_host=self.build_tools,
+            version=spec.version or (short_ref(spec.source) if isinstance(spec.source, Source) else ""),
+            archives=[spec.source] if isinstance(spec.source, Download) else [],
         )
 
     def fetch(self, context: BuildContext, step: Step) -> None:

@@ -162,6 +162,12 @@ def test_a_variable_changes_without_a_rebuild_and_a_failed_check_keeps_the_old_e
     server.overlay(broken := FABRIC_URL.replace(".tar", "-2.tar"), fabric(-1))
     failed = lab.install("libfabric", tables=[FABRIC_TABLE.replace(FABRIC_URL, broken)], expect=None)
     assert failed.returncode and "fi_info" in failed.stdout + failed.stderr and site.generation == working
+    assert "site.toml: site.libfabric: correct its source" in failed.stderr
+
+    misspelt = FABRIC_TABLE.replace('{ command = ["fi_info"', '{ imports = ["fabrik"], command = ["fi-info"')
+    said = lab.install("libfabric", tables=[misspelt], expect=1).stderr
+    assert "no module `fabrik`. Correct `check.imports`" in said and "bin/ has: fi_info" in said
+    assert "likely cause" not in said and "pip install" not in said
 
     failed = lab.install("libfabric", tables=[FABRIC_TABLE.replace(', "--enable-tcp"', "")], expect=1)
     assert "no provider is enabled" in failed.stderr and site.generation == working

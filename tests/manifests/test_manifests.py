@@ -55,6 +55,17 @@ GOOD = 'extends = "v26.7"\nname = "lab"\n\n[environment.defaults]\nGREETING = "g
         ('extends = "v26.5"\nformat = 2', "format: 2 needs a newer"),
         ('extends = "site.toml"', "extends: this makes a cycle: site.toml -> site.toml"),
         ('extends = "absent.toml"', "extends: there is no release or file `absent.toml`"),
+        ('extends = ""', "extends: is empty"),
+        ('extends = "."', "extends: `.` is a folder"),
+        ('extends = "cpu"\nestimates.jaks = {}', "estimates.jaks: there is no such stage"),
+        (
+            'extends = "cpu"\nestimates.jax.download.gb = 1',
+            "estimates.jax.download.source: this key is required",
+        ),
+        (
+            'extends = "cpu"\nestimates.jax.time = { minutes = [9, 1], source = "a" }',
+            "estimates.jax.time.minutes: must be [LEAST, MOST]",
+        ),
         ("extends = 5", "extends: must be the name"),
         ("[jax", "this is not valid TOML"),
         ("", "platform: this key is required"),

@@ -44,6 +44,10 @@ def spreadsheet_cell(text: str, *, never_a_number: bool = False) -> str:
     return f"'{text}" if is_number or text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def format_size(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:

@@ -15,6 +15,7 @@ from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.base.text import format_size
 from rocm_jax_install.building.checkout import Checkout
+from rocm_jax_install.building.compile_clock import CompileClock
 from rocm_jax_install.building.services import Services
 from rocm_jax_install.building.target import Target
 from rocm_jax_install.building.variables import from_manifest
@@ -110,8 +111,7 @@ class BuildContext:
     def pristine_checkout(self, checkout: Checkout, step: Step) -> Path:
         """The checkout as a tar file in the cache, without anyone's edits."""
         name, source, submodules, only = checkout
-        commit = self.target.commit(source)
-        key = {"commit": commit, "submodules": list(submodules), **({"only": list(only)} if only else {})}
+        commit, key = self.target.commit(source), checkout.cache_key(self.target)
         if not (found := self.tools.cache.find("checkout", key)):
             clone = files.temporary_name(self.tools.uv.folder / name)
             self.tools.git.check_out(source.repository, commit, clone, step, only=only, submodules=submodules)
@@ -134,6 +134,8 @@ class BuildContext:
             afresh = True
         if afresh:
             files.discard(folder)
+        if not folder.exists():
+            CompileClock(self.tools.scratch, stage.name, stage.inputs()).reset()
         folder.mkdir(exist_ok=True)
 
     def fetch_source(
@@ -202,7 +204,8 @@ class BuildContext:
         marker.touch()
         logged_before = step.log_path.stat().st_size if step.log_path else 0
         try:
-            process.run(command, env=env, cwd=cwd, step=step)
+            with CompileClock(self.tools.scratch, stage.name, stage.inputs()).running(self.jobs):
+                process.run(command, env=env, cwd=cwd, step=step)
         except process.CommandFailed as failure:
             if failure.finished.returncode > 0:
                 marker.unlink()

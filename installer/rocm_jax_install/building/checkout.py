@@ -15,6 +15,10 @@ class Checkout(NamedTuple):
     # The folders to check out, if not all.
     only: Sequence[str] = ()
 
+    def cache_key(self, target: Target) -> dict[str, object]:
+        only = {"only": list(self.only)} if self.only else {}
+        return {"commit": target.commit(self.source), "submodules": list(self.submodules), **only}
+
     def path(self, target: Target) -> Path:
         return (
             target.prefix.checkouts / f"{self.name}-{target.commit(self.source)}{'-sparse' * bool(self.only)}"

@@ -12,6 +12,7 @@ from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.redact import public_url
 from rocm_jax_install.building.checkout import Checkout
 from rocm_jax_install.building.target import Target
+from rocm_jax_install.fetching.git import is_commit
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.record import (
     Activation,
@@ -22,7 +23,7 @@ from rocm_jax_install.manifests.record import (
     StageState,
 )
 from rocm_jax_install.manifests.release import Release
-from rocm_jax_install.manifests.schema import PinTable, Settings, SiteSettings, Source
+from rocm_jax_install.manifests.schema import Download, PinTable, Settings, SiteSettings, Source
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.state.store import Entry, Facts, Inputs, with_older_glibcs
 
@@ -57,6 +58,18 @@ class Description:
     # A store entry is damaged if it lacks one of these files, or if that one has not its `sha256` fact.
     essential_files: Sequence[str] = ()
     digested_file: str | None = None
+    # The rest is only shown in the plan. Its key under [estimates] is its name, unless given here.
+    version: str = ""
+    estimate: str = ""
+    # Files of which it downloads one, beside its pins and its checkout.
+    archives: Sequence[Download] = ()
+    # Whether it compiles only a small part of what it installs.
+    mostly_prebuilt: bool = False
+    # What to know before it is installed, and the quicker way if it has to be built.
+    note: str = ""
+    quicker: str = ""
+    # What happens if its nightly is gone, where it has a way out of its own.
+    if_pruned: str = ""
 
 
 @dataclass(frozen=True)
@@ -84,6 +97,8 @@ class Stage(Generic[S]):
 
     name: ClassVar[str]
     summary: ClassVar[str] = "A stage of this site"
+    # More for its --help.
+    explanation: ClassVar[str] = ""
     # The stages before it, as far as the release has them.
     needs: ClassVar[tuple[str, ...]] = ("venv",)
     # Those of its needs that it brings along only in a release whose `all` has them.
@@ -154,6 +169,10 @@ class Stage(Generic[S]):
     def description(self) -> Description:
         return self.describe()
 
+    @property
+    def estimate_key(self) -> str:
+        return self.description.estimate or self.name
+
     def pins(self) -> dict[str, PinTable]:
         start = f"{self.table or self.name}." if self.name != "venv" else "packages."
         own = {
@@ -200,6 +219,10 @@ class RoutedStage(Stage[S]):
 
     def confirm_route(self, downloader: "Downloader") -> Route:
         raise NotImplementedError
+
+
+def short_ref(source: Source) -> str:
+    return source.ref[:9] if is_commit(source.ref) else source.ref
 
 
 def stages_of(target: Target) -> list[Stage[Any]]:

@@ -17,12 +17,14 @@ from rocm_jax_install.env.child_env import user_variables
 from rocm_jax_install.fetching import mirrors
 from rocm_jax_install.install import preparation
 from rocm_jax_install.install.request import Request, load_manifest
-from rocm_jax_install.manifests.loader import shipped_names
+from rocm_jax_install.manifests.loader import Manifest, shipped_names
 from rocm_jax_install.manifests.stage_names import STAGE_WORDS
 from rocm_jax_install.state.prefix import Prefix
 
 if TYPE_CHECKING:
     from rocm_jax_install.install.bundle import Bundle
+
+HELP_FLAGS = ["-h", "--help"]
 
 
 def _completing(words: list[str]) -> Any:
@@ -58,7 +60,7 @@ _INSTALL_OPTIONS = [
         "--bundle", metavar="FILE", type=click.Path(), help="Install from a bundle, with no network."
     ),
     click.option("--list", "list_stages", is_flag=True, help="Show the stages and their state."),
-    click.option("--dry-run", is_flag=True, help="Show what would run and why; change nothing."),
+    click.option("--dry-run", is_flag=True, help="Show what would run, why, and its cost; change nothing."),
     click.option("--force", is_flag=True, help="Rebuild the named stages."),
     click.option("--update", is_flag=True, help="Look up branches and unpinned packages again."),
     click.option(
@@ -122,12 +124,14 @@ def make_request(first_word: str, options: Mapping[str, Any]) -> Request:
     return replace(request, prefix=_options.find_prefix(options["prefix"], changes_it=not reads_only))
 
 
-def site_stages(arguments: list[str], command: click.Command) -> list[str]:
-    """The site's own stages in the release that these arguments, or their prefix, name."""
-    given = command.make_context("all", list(arguments), resilient_parsing=True).params
+def named_manifest(arguments: list[str], command: click.Command) -> Manifest:
+    """The manifest that these arguments, or their prefix, name."""
+    given = command.make_context(
+        "all", list(arguments), resilient_parsing=True, help_option_names=HELP_FLAGS
+    ).params
     prefix = _options.optional_prefix(given["prefix"]) or Prefix(_options.absolute("/nonexistent"))
-    request = Request(prefix, release=given["release"])
-    return list(load_manifest(request, preparation.active_record(prefix))[0].release.site)
+    request = Request(prefix, release="cpu" if given["cpu"] else given["release"])
+    return load_manifest(request, preparation.active_record(prefix))[0]
 
 
 def _run(request: Request, user: Mapping[str, str], bundle: "Bundle | None") -> preparation.InstallResult:

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from rocm_jax_install.base import console
-from rocm_jax_install.base.text import format_duration, format_table
-from rocm_jax_install.install import options, preparation
+from rocm_jax_install.base.text import format_duration, format_table, plural
+from rocm_jax_install.install import preparation
 from rocm_jax_install.install.plan import Plan
 from rocm_jax_install.install.preparation import InstallResult
 from rocm_jax_install.install.request import Request, load_manifest
-from rocm_jax_install.install.verification import is_due
 from rocm_jax_install.manifests.record import Installed, Verification
 
 
@@ -53,61 +52,36 @@ def list_stages(request: Request, user: Mapping[str, str], as_json: bool) -> Non
 
 
 def dry_run(request: Request, planned: Plan, user: Mapping[str, str], as_json: bool) -> None:
-    target, record = planned.target, preparation.active_record(request.prefix)
-    notes = {name: route.reason and f"from source: {route.reason}" for name, route in target.routes.items()}
-    rows = [
-        [
-            action.stage.name,
-            action.verb,
-            "; ".join(
-                filter(None, [action.reason, None if action.verb == "keep" else notes.get(action.stage.name)])
-            ),
-        ]
-        for action in planned.actions
-    ]
-    rows += [[name, "remove", "no longer part of this environment"] for name in planned.removed]
-    if not request.verify:
-        rows.append(["verify", "skip", "--no-verify"])
-    elif planned.makes_generation or not record:
-        rows.append(["verify", "run", "every new generation is verified before the switch"])
-    else:
-        due = "verify" in request.words or request.train or is_due(record, user)
-        rows.append(
-            [
-                "verify",
-                "run" if due else "keep",
-                f"generation {record.generation}: {record.verification.status}",
-            ]
-        )
+    from rocm_jax_install.install import advice, forecast, forecast_output
+
+    target, expected = planned.target, forecast.make(request, planned, user)
+    notes = advice.notes(request, expected, user)
     if as_json:
-        actions = [dict(zip(("stage", "action", "reason"), row, strict=True)) for row in rows]
-        facts = {"release": target.release.name, "arch": target.arch, "python": target.choices.python or None}
-        console.emit_json(
-            {
-                **facts,
-                "jobs": options.jobs_for(request, user),
-                "new_generation": planned.makes_generation,
-                "actions": actions,
-            }
-        )
+        facts = {
+            "release": target.release.name,
+            "arch": target.arch,
+            "python": target.choices.python or None,
+            "jobs": expected.jobs,
+            "new_generation": planned.makes_generation,
+        }
+        console.emit_json({**facts, **forecast_output.as_data(expected, notes)})
     else:
-        console.emit(format_table([["STAGE", "ACTION", "WHY"], *rows]))
-        aim = f"{target.release.name}{' for ' + ', '.join(target.arch) if target.arch else ''}"
+        console.emit(console.plain(forecast_output.as_text(expected, notes, sources=True)))
         result = "would become a new generation" if planned.makes_generation else "is up to date"
-        console.say(f"Dry run: {aim} in {target.prefix.path} {result}.")
+        console.say(f"\nDry run: {forecast_output.aim(target)} {result}.")
     if planned.makes_generation:
         request.prefix.check_writable(by_trying=False)
-        preparation.check_host(planned, user, builds=not request.offline)
+        preparation.check_host(planned, user, builds=not expected.from_bundle)
 
 
 def verdict(verification: Verification) -> str:
     """One line on how far the environment is proven."""
     passed = sum(check.status == "passed" for check in verification.checks)
     if verification.status == "passed":
-        return f"passed: {passed} checks on {verification.platform}"
+        return f"passed: {plural(passed, 'check')} on {verification.platform}"
     if verification.status == "failed":
         return f"FAILED: {verification.reason}"
-    return f"UNVERIFIED: no kernel has run ({verification.reason}); {passed} other checks passed"
+    return f"UNVERIFIED: no kernel has run ({verification.reason}); {plural(passed, 'other check')} passed"
 
 
 def describe(record: Installed) -> str:
@@ -141,7 +115,7 @@ def summarise(request: Request, outcome: InstallResult, seconds: float, as_json:
             f"{name} {each.version or (each.commit or each.sha256 or 'yours')[:9]}"
             for name, each in main.items()
         ]
-        console.say(f"  {', '.join(parts)}; {len(record.packages)} packages")
+        console.say(f"  {', '.join(parts)}; {plural(len(record.packages), 'package')}")
     else:
         console.say(
             f"\nChecked {subject}." if outcome.verified else f"Nothing to do: {subject}, is up to date."

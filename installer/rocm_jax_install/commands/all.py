@@ -4,6 +4,7 @@ import click
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput, Failure
+from rocm_jax_install.base.text import plural
 from rocm_jax_install.commands import _nodes, _options
 from rocm_jax_install.commands._install import carry_out, install_options
 from rocm_jax_install.env.child_env import user_variables
@@ -50,7 +51,7 @@ def _on_nodes(nodes: "Nodes", first_word: str, options: dict[str, Any]) -> None:
         console.say(line)
     if spread.failed:
         raise Failure(
-            f"The install failed on {len(spread.failed)} of {nodes.count} nodes",
+            f"The install failed on {len(spread.failed)} of {plural(nodes.count, 'node')}",
             details=grouped(spread.failed),
             hint="Fix them and run this again; the others have nothing left to do.",
         )

@@ -67,6 +67,10 @@ class Cache:
     def has(self, sha256: str | None) -> bool:
         return sha256 is not None and next(self.copies(sha256), None) is not None
 
+    def file_names(self) -> set[str]:
+        """The name of every file, for telling what is here before its digest is known."""
+        return {path.name for root in self._roots for path in root.glob("files/*/*")}
+
     def use(self, path: Path) -> Path:
         """Note that a file has been found to match its digest."""
         mark_used(path.parent)

@@ -45,9 +45,10 @@ class Needs:
     headers: tuple[Literal["Python.h", "ensurepip", "C++ headers", "lzma.h"], ...] = ()
     # Libraries that are loaded only once a GPU is used, perhaps on another node.
     libraries: tuple[str, ...] = ()
-    disk_gb: int = 0
-    scratch_gb: int = 0
-    memory_gb: int = 0
+    # A manifest's [estimates] take the place of these.
+    disk_gb: float = 0
+    scratch_gb: float = 0
+    memory_gb: float = 0
 
 
 def check_platform(wanted: Host, python: Interpreter) -> Iterator[Finding]:
@@ -125,26 +126,54 @@ def check_tools(needs: Mapping[str, Needs], python: Interpreter, env: Mapping[st
             )
 
 
+@dataclass(frozen=True)
+class Space:
+    """The bytes that an install needs, and those that the host has. The plan shows what is checked here."""
+
+    disk: int
+    disk_free: int
+    scratch: int
+    scratch_free: int
+    # Whether the prefix and scratch take from the same free space.
+    same_disk: bool
+    memory: int
+    memory_free: int | None
+    memory_limit: int | None
+
+
+def measure_space(needs: Mapping[str, Needs], prefix: Path, scratch: Path) -> Space:
+    return Space(
+        disk=round(sum(each.disk_gb for each in needs.values()) * GB),
+        disk_free=files.free_bytes(prefix),
+        # Builds run one at a time, and each clears up after itself.
+        scratch=round(max((each.scratch_gb for each in needs.values()), default=0) * GB),
+        scratch_free=files.free_bytes(scratch),
+        same_disk=len({files.nearest_existing(each).stat().st_dev for each in (prefix, scratch)}) == 1,
+        memory=round(max((each.memory_gb for each in needs.values()), default=0) * GB),
+        memory_free=resources.available_memory_bytes(),
+        memory_limit=resources.memory_bytes(),
+    )
+
+
 def check_space(needs: Mapping[str, Needs], prefix: Path, scratch: Path) -> Iterator[Finding]:
-    disk = sum(each.disk_gb for each in needs.values()) * GB
-    # Builds run one at a time, and each clears up after itself.
-    build_disk = max((each.scratch_gb for each in needs.values()), default=0) * GB
-    memory = max((each.memory_gb for each in needs.values()), default=0) * GB
-    for folder, wanted, fix in (
-        (prefix, disk, "Free some space, or choose another --prefix."),
-        (scratch, build_disk, "Set SRC_DIR to a folder on a larger local disk."),
+    space = measure_space(needs, prefix, scratch)
+    # While a build runs, what is installed already takes its part of a disk that they share.
+    building = space.scratch + space.disk * (space.same_disk and space.disk <= space.disk_free)
+    for folder, wanted, free, fix in (
+        (prefix, space.disk, space.disk_free, "Free some space, or choose another --prefix."),
+        (scratch, building, space.scratch_free, "Set SRC_DIR to a folder on a larger local disk."),
     ):
-        free = files.free_bytes(folder)
         if free < wanted:
             message = (
                 f"{folder} has {format_size(free)} of disk space free; this may take {format_size(wanted)}"
             )
             yield Finding("error" if folder == prefix and free < _LEAST_DISK else "warning", message, fix)
-    if build_disk and (kind := resources.file_system_type(scratch)) in NETWORK_FILE_SYSTEMS:
+    if space.scratch and (kind := resources.file_system_type(scratch)) in NETWORK_FILE_SYSTEMS:
         yield Finding("warning", f"{scratch} is on {kind}, where builds trip", "Set SRC_DIR to a local disk.")
-    limit = resources.memory_bytes()
-    if limit and limit < memory:
-        message = f"{format_size(limit)} of memory is ours to use; a build may take {format_size(memory)}"
+    if (limit := space.memory_limit) and limit < space.memory:
+        message = (
+            f"{format_size(limit)} of memory is ours to use; a build may take {format_size(space.memory)}"
+        )
         yield Finding("error" if limit < _LEAST_MEMORY else "warning", message, "Ask the scheduler for more.")
 
 

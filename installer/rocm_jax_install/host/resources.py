@@ -35,6 +35,18 @@ def memory_bytes(root: Path = Path("/")) -> int | None:
     return min(limits, default=None)
 
 
+def available_memory_bytes(root: Path = Path("/")) -> int | None:
+    """What other programs leave of `memory_bytes` just now."""
+    found = re.search(r"MemAvailable:\s+(\d+)", read_setting(root / "proc/meminfo"))
+    limit = memory_bytes(root)
+    return min(int(found[1]) * 1024, limit) if found and limit else limit
+
+
+def busy_processors(jobs: int) -> int:
+    """More jobs than processors are no quicker."""
+    return min(jobs, processors())
+
+
 def processor_quota(root: Path = Path("/")) -> int | None:
     """How many processors' worth of time the tightest cgroup allows."""
     limits = []

@@ -1,14 +1,16 @@
 """Decides what a run will do, and why. It reads the prefix, and changes nothing."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from rocm_jax_install.base import files
 from rocm_jax_install.building.stage import Stage, stages_of
 from rocm_jax_install.building.target import Target
 from rocm_jax_install.host.preflight import Needs
+from rocm_jax_install.manifests.estimates import estimate_of
 from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.manifests.schema import Size
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.state.store import Entry, Inputs, Store
 
@@ -29,6 +31,26 @@ class Action:
     cached: Inputs | None = None
     forced: bool = False
 
+    def needs(self, *, builds: bool = True) -> Needs:
+        """The stage's own, with the sizes that the manifest estimates."""
+        description, building = self.stage.description, builds and self.verb == "build"
+        own = (building and description.build_host) or description.host
+        sizes = self.sizes(builds=builds)
+        return replace(
+            own,
+            disk_gb=sizes["disk"].gb if "disk" in sizes else own.disk_gb,
+            scratch_gb=sizes["scratch"].gb if "scratch" in sizes else own.scratch_gb,
+            memory_gb=sizes["memory"].gb if "memory" in sizes else own.memory_gb,
+        )
+
+    def sizes(self, *, builds: bool = True) -> dict[str, Size]:
+        """Those of the manifest's figures for disk, scratch and memory that apply to this action."""
+        estimate = estimate_of(self.stage.release, self.stage.estimate_key)
+        sizes = {} if self.verb in ("keep", "reuse") else {"disk": estimate.disk}
+        if self.verb == "install" or (builds and self.verb == "build"):
+            sizes |= {"scratch": estimate.scratch, "memory": estimate.memory}
+        return {kind: size for kind, size in sizes.items() if size}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -44,12 +66,9 @@ class Plan:
 
     def host_needs(self, *, builds: bool = True) -> dict[str, Needs]:
         """`builds` is false when a bundle, not yet unpacked, will bring every build."""
-        needs = {}
-        for action in self.actions:
-            description, building = action.stage.description, builds and action.verb == "build"
-            if action.verb != "keep":
-                needs[action.stage.name] = (building and description.build_host) or description.host
-        return needs
+        return {
+            action.stage.name: action.needs(builds=builds) for action in self.actions if action.verb != "keep"
+        }
 
 
 def _short(value: str | None) -> str:

@@ -1,11 +1,14 @@
 """Planning and preflight, before the prefix is locked. A run with nothing to do imports no more."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from rocm_jax_install.base import console, files
+from rocm_jax_install.building.target import NOT_LOOKED_UP
 from rocm_jax_install.env import child_env
+from rocm_jax_install.fetching.cache import Cache
+from rocm_jax_install.fetching.git import source_key
 from rocm_jax_install.host import preflight as host_checks
 from rocm_jax_install.install import options, plan, verification
 from rocm_jax_install.install.plan import Plan
@@ -43,7 +46,18 @@ def make_plan(request: Request, user: Mapping[str, str], bundle: "Bundle | None"
     options.mirrors_for(request, target.release.mirrors)
     options.jobs_for(request, user)
     forced = options.forced_stages(request, target.stages)
-    return plan.make(target, record, options.cache_for(request).note, forced)
+    cache = options.cache_for(request)
+    planned = plan.make(target, record, cache.note, forced)
+    if not request.update and (frozen := _frozen_in_cache(planned, cache)):
+        return plan.make(replace(target, commits={**target.commits, **frozen}), record, cache.note, forced)
+    return planned
+
+
+def _frozen_in_cache(planned: Plan, cache: Cache) -> dict[str, str]:
+    """The commits of branches that another prefix has looked up. Its builds are cached under those."""
+    sources = (source for action in planned.actions for source in action.stage.description.sources)
+    keys = {source_key(source) for source in sources if planned.target.commit(source) == NOT_LOOKED_UP}
+    return {key: note.facts["commit"] for key in keys if (note := cache.note("ref", key))}
 
 
 def wants_verification(request: Request, record: Installed, user: Mapping[str, str]) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rocm_jax_install.install import transaction
+from rocm_jax_install.install import forecast_output, site_checks, timings, transaction
 from rocm_jax_install.install.bundle import Bundle
 from rocm_jax_install.install.plan import Plan
 from rocm_jax_install.install.preparation import InstallResult, make_plan, nothing_to_do, preflight
@@ -16,15 +16,21 @@ def install(
     plan = plan or make_plan(request, user, bundle)
     if result := nothing_to_do(request, plan, user):
         return result
+    shown = forecast_output.announce(request, plan, user)
     preflight(request, plan, user, from_bundle=bundle is not None)
 
     with transaction.begin(request, plan, user, bundle) as run:
         plan = run.look_up()
         if run.active_is_enough(plan):
             return run.keep_active()
+        expected = forecast_output.announce(request, plan, user, earlier=shown)
         with run.new_generation() as generation:
-            record = run.assemble(plan, generation)
+            with timings.recording_compiles(expected):
+                record = run.assemble(plan, generation)
             if run.gained_nothing(plan, record):
                 return run.keep_active()
-            record = run.verify(generation, record)
-            return run.switch_to(generation, record)
+            with site_checks.explained(plan.target, generation):
+                record = run.verify(generation, record)
+            result = run.switch_to(generation, record)
+        timings.record_steps(expected, result.seconds)
+        return result
