@@ -183,7 +183,11 @@ def _merge(base: Data, changes: Data, file: Path, origins: dict[str, Path], at: 
             base[name] = value
             continue
         # A digest belongs to its URL and a source to its figure, and neither is inherited by another.
-        if "url" in value or re.fullmatch(r"estimates\.[^.]+\.", at) or not isinstance(base.get(name), dict):
+        if "url" in value or re.fullmatch(r"estimates\.[^.]+\.", at):
+            base.pop(name, None)
+            for replaced in [each for each in origins if each.startswith(f"{key}.")]:
+                del origins[replaced]
+        if not isinstance(base.get(name), dict):
             base[name] = {}
         _merge(base[name], value, file, origins, f"{key}.")
 
