@@ -57,14 +57,15 @@ def _release_that_compiles_less(request: Request, planned: Plan, user: Mapping[s
             # It lacks this GPU, or a stage that was named.
             continue
         if (fewer := _long_builds(other)).keys() < builds.keys():
-            spared = ", ".join(
-                f"takes {name} prebuilt" if release.offers(name) else f"has no {name}"
-                for key, name in builds.items()
-                if key not in fewer
+            spared = [name for key, name in builds.items() if key not in fewer]
+            prebuilt = " and ".join(filter(release.offers, spared))
+            absent = " or ".join(name for name in spared if not release.offers(name))
+            how = ", and ".join(
+                filter(None, [prebuilt and f"takes {prebuilt} prebuilt", absent and f"has no {absent}"])
             )
             is_shipped = target.choices.release in loader.shipped_names()
             way = f"--release {release.name}" if is_shipped else f'extends = "{release.name}"'
-            yield f"`{way}` compiles less on this host (glibc {target.python.glibc}): it {spared}."
+            yield f"`{way}` compiles less on this host (glibc {target.python.glibc}): it {how}."
             return
 
 
