@@ -161,6 +161,9 @@ def test_a_pruned_nightly_means_source_but_a_network_error_does_not(site, server
     server.remove(TE_SDIST)
     messages = site.install("te").stderr
     assert "no longer lists" in messages and "an older TE" in messages
+    assert (
+        "compile part" in messages.partition("The plan has changed")[0] and "The plan has changed" in messages
+    )
     assert site.control.names() == ["te"]
     server.restore(TE_SDIST)
     assert "Nothing to do" in site.install("te").stderr
