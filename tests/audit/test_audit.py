@@ -84,6 +84,13 @@ def test_the_sbom_meets_the_official_schema(stack):
     assert parts["component:rocm"]["hashes"][0]["content"] == recorded["rocm"]["sha256"]
     assert parts["component:rccl"]["purl"] == f"pkg:github/rocm/rocm-systems@{recorded['rccl']['commit']}"
     assert parts["component:tensorflow"]["pedigree"]["commits"] == [{"uid": recorded["tensorflow"]["commit"]}]
+    graph = {each["ref"]: set(each["dependsOn"]) for each in sbom["dependencies"]}
+    assert graph.keys() == {"environment", *parts} and set().union(*graph.values()) == parts.keys()
+    assert {"package:jaxlib", "package:numpy", "component:rocm"} <= graph["package:jax"]
+    assert graph["package:jax-rocm7-plugin"] == {"package:jax-rocm7-pjrt"}
+    assert graph["component:rccl"] == {"component:rocm"}
+    assert "component:tensorflow" in graph["package:tensorflow-cpu"]
+    assert "package:jax" in graph["environment"] and "package:ml-dtypes" not in graph["environment"]
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,11 @@ class Item:
     # For a component that is installed as one Python package, that package.
     package: str | None = None
 
+    @property
+    def reference(self) -> str:
+        """Its name in a bill of materials. A component that is just a package goes by the package's."""
+        return f"package:{self.package}" if self.package and not self.commit else f"{self.kind}:{self.name}"
+
 
 def _component_pin(release: Release, name: str, from_source: bool) -> str | None:
     part = release.site.get(name) or release.tables().get(name)
@@ -85,14 +90,16 @@ def _origin_of(distribution: site.Distribution) -> str | None:
     return public_url(distribution.direct_url["url"]) if distribution.direct_url else None
 
 
+def release_of(generation: Generation) -> Release | None:
+    """Raises BadInput if its builders come from a package that only the administrator has."""
+    return loader.load(str(generation.manifest_path)).release if generation.manifest_path.exists() else None
+
+
 def take_stock(generation: Generation, record: Installed, states: dict[tuple[str, str], State]) -> list[Item]:
     """`states` holds, by kind and name, what is not as recorded. A replaced package loses its digest."""
     try:
-        release = (
-            loader.load(str(generation.manifest_path)).release if generation.manifest_path.exists() else None
-        )
+        release = release_of(generation)
     except BadInput as problem:
-        # Its builders may come from a package that only the administrator has.
         console.warn(f"The pins are not shown. {problem.summary}")
         release = None
     present = {each.name: each for each in site.distributions(generation.site_packages)}

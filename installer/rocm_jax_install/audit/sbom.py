@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 from urllib.parse import quote
 
 from rocm_jax_install import __version__
+from rocm_jax_install.audit.dependencies import Graph, reached_from
 from rocm_jax_install.audit.inventory import Item
 from rocm_jax_install.manifests.record import Installed
 
@@ -39,7 +40,7 @@ def _component(item: Item, licence: str | None) -> dict[str, object]:
     origin = quote(item.origin or "", safe="%/:+@=~,")
     fields = {
         "type": "library" if item.kind == "package" else "framework",
-        "bom-ref": f"{item.kind}:{item.name}",
+        "bom-ref": item.reference,
         "name": item.name,
         "version": item.installed,
         "purl": _package_url(item),
@@ -54,12 +55,22 @@ def _component(item: Item, licence: str | None) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value}
 
 
+def _dependencies(items: Sequence[Item], graph: Graph) -> list[dict[str, object]]:
+    """The environment depends on what the release names, and on whatever nothing else leads to."""
+    direct = {item.reference for item in items if item.kind == "component" or item.pinned} & graph.keys()
+    direct |= graph.keys() - {other for others in graph.values() for other in others}
+    # Packages that only require each other.
+    direct |= graph.keys() - reached_from(graph, direct)
+    return [{"ref": one, "dependsOn": sorted(others)} for one, others in {_ROOT: direct, **graph}.items()]
+
+
 def bill_of_materials(
-    record: Installed, items: Sequence[Item], licences: Mapping[str, str]
+    record: Installed, items: Sequence[Item], licences: Mapping[str, str], graph: Graph | None = None
 ) -> dict[str, object]:
     """It lists what is there now: the user's packages too, and none that were removed.
 
-    A component that is just a package is listed once, as the package.
+    A component that is just a package is listed once, as the package. Without `graph`, the environment
+    depends on everything, and nothing else is said.
     """
     present = {
         (item.kind, item.name): item
@@ -69,6 +80,7 @@ def bill_of_materials(
     components = [
         _component(item, licences.get(item.name) if item.kind == "package" else None) for item in present
     ]
+    flat = [{"ref": _ROOT, "dependsOn": [item.reference for item in present]}]
     return {
         "bomFormat": "CycloneDX",
         "specVersion": "1.6",
@@ -91,5 +103,5 @@ def bill_of_materials(
             },
         },
         "components": components,
-        "dependencies": [{"ref": _ROOT, "dependsOn": [component["bom-ref"] for component in components]}],
+        "dependencies": _dependencies(items, graph) if graph else flat,
     }

@@ -30,7 +30,7 @@ def command(prefix: str | None, deep: bool, against: str | None, form: str | Non
 
     Changes nothing. Exits with 1 if the environment has drifted from its record.
     """
-    from rocm_jax_install.audit import compare, inventory, result, sbom
+    from rocm_jax_install.audit import compare, dependencies, inventory, result, sbom
 
     if as_json and form not in (None, "json"):
         raise BadInput(f"--json and --format {form} name two formats")
@@ -58,7 +58,8 @@ def command(prefix: str | None, deep: bool, against: str | None, form: str | Non
             console.emit(result.comparison_as_csv(comparison) if comparison else result.as_csv(ours))
         else:
             licences = inventory.licences(generation.site_packages)
-            console.emit_json(sbom.bill_of_materials(ours.record, ours.items, licences))
+            graph = dependencies.graph(generation, ours.record, ours.items)
+            console.emit_json(sbom.bill_of_materials(ours.record, ours.items, licences, graph))
         for finding in ours.drift:
             console.say(f"drift: {finding.message}. Repair: {finding.repair}")
     return 1 if ours.drift else 0
