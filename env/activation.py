@@ -29,6 +29,8 @@ def _settings(activation: Activation) -> Iterator[str]:
         yield f"_rji_default {name} {_quote(value)}"
     for name, folder in activation.per_user.items():
         yield f"_rji_default {name} {_USER_CACHE}/{_quote(folder)}"
+    for name, word in sorted(activation.words.items()):
+        yield f"_rji_word {name} {_quote(word)}"
     for name, entries in sorted(activation.paths.items()):
         line = f"_rji_path {name} {_quote(':'.join(entries))}"
         if name == "LD_LIBRARY_PATH" and activation.build_libraries:
@@ -49,13 +51,17 @@ def without_activation(env: Mapping[str, str]) -> dict[str, str]:
     """The user's own variables: what `deactivate` would leave."""
     own = {name: value for name, value in env.items() if not name.startswith("_RJI_")}
     for name in filter(None, env.get("_RJI_NAMES", "").split(",")):
-        old, new, added = (env.get(f"_RJI_{kind}_{name}", "") for kind in ("OLD", "NEW", "ADD"))
+        old, new, added, word = (env.get(f"_RJI_{kind}_{name}", "") for kind in ("OLD", "NEW", "ADD", "WORD"))
         if (f"x:{env[name]}" if name in env else "") == new:
             own.pop(name, None)
             if old.startswith("x:"):
                 own[name] = old[2:]
         elif added and name in env:
             own[name] = ":".join(entry for entry in env[name].split(":") if entry not in added.split(":"))
+        elif word and name in env:
+            own[name] = " ".join(each for each in env[name].split(" ") if each != word)
+            if not own[name]:
+                del own[name]
     return own
 
 

@@ -19,7 +19,12 @@ def _settings(activation: Activation) -> Iterator[str]:
     yield f"set ::rji_drops_rocm {int(activation.drops_foreign_rocm)}"
     for name in activation.unset:
         yield f"rji_unset {name}"
-    tables = {"set": activation.fixed, "default": activation.defaults, "per_user": activation.per_user}
+    tables = {
+        "set": activation.fixed,
+        "default": activation.defaults,
+        "per_user": activation.per_user,
+        "word": activation.words,
+    }
     for verb, table in tables.items():
         yield from (f"rji_{verb} {name} {_quote(value)}" for name, value in sorted(table.items()))
     for name, entries in sorted(activation.paths.items()):

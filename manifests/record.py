@@ -111,6 +111,8 @@ class Activation(Stored):
     paths: dict[str, list[str]] = {}
     # Defaults that lie under the cache folder of whoever activates.
     per_user: dict[str, str] = {}
+    # Lists that spaces separate. Our word joins those of the user.
+    words: dict[str, str] = {}
     unset: list[str] = []
     drops_foreign_rocm: bool = False
     # Joins LD_LIBRARY_PATH when PRIMUS_JAX_KEEP_ROCM_LD=1.
@@ -120,7 +122,7 @@ class Activation(Stored):
         """The values in a shell that had none of them."""
         paths = {name: ":".join(entries) for name, entries in self.paths.items() if entries}
         per_user = {name: f"~/.cache/{folder}" for name, folder in self.per_user.items()}
-        return dict(sorted({**self.defaults, **per_user, **self.fixed, **paths}.items()))
+        return dict(sorted({**self.defaults, **per_user, **self.words, **self.fixed, **paths}.items()))
 
 
 class Choices(Stored):
@@ -180,7 +182,7 @@ class Installed(Versioned):
     packages: list[Package]
     # Excluded names. One of them in the venv means that the user's pip laid it over ours.
     excluded: list[str]
-    # Paths inside the generation to their sha256: env.sh, and what was laid over ROCm.
+    # Paths inside the generation to their sha256: env.sh, constraints.txt, and what was laid over ROCm.
     files: dict[str, str]
     variables: dict[str, str]
     activation: Activation

@@ -1,4 +1,4 @@
-"""Work-arounds for upstream faults, switched on by the manifest.
+"""Work-arounds for upstream faults. The manifest switches on those that only some releases need.
 
 Each checks that it applies before it writes, and replaces files by rename, as they are hard links.
 """
@@ -78,6 +78,14 @@ def single_comgr(site_packages: Path, step: Step) -> None:
         files.link_relative(core, devel)
         site.note_changes(site_packages, [core])
         step.log(f"{core} now leads to {devel}")
+
+
+def tensorflow_text_requirement(site_packages: Path, step: Step) -> None:
+    """It names `tensorflow`, so `pip check` would fail, and pip would refuse whatever depends on it."""
+    requirement = re.compile(r"^Requires-Dist: tensorflow(?![\w.-])", re.MULTILINE)
+    for path in site_packages.glob("tensorflow_text-*.dist-info/METADATA"):
+        text, count = requirement.subn(r"\g<0>-cpu", path.read_text("utf-8"))
+        _write(site_packages, {path: text if count else None}, step)
 
 
 def flaxlib_source(site_packages: Path, step: Step) -> None:

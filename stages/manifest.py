@@ -32,9 +32,9 @@ class Manifest(Stage[Settings]):
         return Description(settings)
 
     def check(self, generation: Generation, record: Installed) -> str | None:
-        script = generation.env_script
-        return (
-            None
-            if script.exists() and files.sha256_of(script) == record.files["env.sh"]
-            else "env.sh was changed"
-        )
+        for path in (generation.env_script, generation.constraints_path):
+            # Earlier releases recorded no digest of the constraints.
+            digest = record.files.get(path.name)
+            if digest and not (path.exists() and files.sha256_of(path) == digest):
+                return f"{path.name} was changed"
+        return None

@@ -20,6 +20,7 @@ from rocm_jax_install.manifests.schema import (
     VersionText,
     WithPackages,
 )
+from rocm_jax_install.stages import fixups
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.state.store import Entry
 
@@ -69,6 +70,8 @@ class TensorFlowWheel(Stage[TensorFlowSettings]):
         return None if present else "TensorFlow's files are gone"
 
     def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
+        with context.tools.step(self.name, "applying fix-ups") as step:
+            fixups.tensorflow_text_requirement(context.generation.site_packages, step)
         return Provided(
             {
                 "tensorflow": context.package_component(

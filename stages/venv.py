@@ -67,6 +67,8 @@ class Venv(Stage[Settings]):
                 "PATH": [str(generation.venv / "bin")],
                 **({"LD_LIBRARY_PATH": libraries} if libraries else {}),
             },
+            # As a URL, since both tools split the variable at spaces.
+            words=dict.fromkeys(("PIP_CONSTRAINT", "UV_CONSTRAINT"), generation.constraints_path.as_uri()),
             unset=["PYTHONHOME"],
         )
         assert python.path is not None

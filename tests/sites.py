@@ -196,9 +196,11 @@ class Site(contextlib.ExitStack):
     def python(self, code, **options):
         return self.shell('python -c "$1"', code, **options)
 
-    def pip(self, *arguments):
+    def pip(self, *arguments, held=False, expect=0):
+        """Unless `held`, without the generation's constraints, so that a test can spoil the venv."""
         env = {"PIP_INDEX_URL": self.server.index_url, "PIP_CONFIG_FILE": os.devnull, "PIP_NO_CACHE_DIR": "1"}
-        return self.shell('pip --disable-pip-version-check "$@"', *arguments, env=env)
+        pip = "pip" if held else "env -u PIP_CONSTRAINT pip"
+        return self.shell(f'{pip} --disable-pip-version-check "$@"', *arguments, env=env, expect=expect)
 
     def rccl_origin(self):
         """Which RCCL the real loader gives the plugin."""

@@ -41,6 +41,13 @@ def test_a_prefix_is_up_to_date_undrifted_and_can_go_back(old):
     assert_works(old, PREFIX, "first")
 
 
+def test_a_prefix_gains_the_launcher_without_a_new_generation(old):
+    assert "Nothing to do" in old.run("all", "--offline", *AT).stderr
+    old.run("rollback", *AT)
+    shown = old.run("run", *AT, "--", "env", "-i", PREFIX / "ide/python", "-c", USE).stdout
+    assert shown == "source gfx942 rebuilt gfx942 first\n"
+
+
 def test_a_prefix_and_its_manifest_give_a_new_generation_from_the_store(old):
     manifest = old.outside(MANIFEST)
     manifest.write_text(manifest.read_text().replace('"second"', '"third"'))

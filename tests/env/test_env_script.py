@@ -138,6 +138,18 @@ def test_deactivate_restores_the_shell_exactly(prefix, shell):
     assert changed["PATH"] == "/new:/usr/bin:/bin"
 
 
+@pytest.mark.parametrize("shell", SHELLS)
+def test_the_users_constraints_join_ours_and_outlast_them(prefix, shell):
+    ours, source = (prefix / "current/constraints.txt").resolve().as_uri(), f". {prefix}/env.sh"
+    script = f'{source}; PIP_CONSTRAINT="$PIP_CONSTRAINT later.txt"; {source}'
+    script += '; UV_CONSTRAINT="u $UV_CONSTRAINT"'
+    env = {"PIP_CONSTRAINT": "file:///mine.txt"}
+    found = exported(shell, script, env)
+    assert found["PIP_CONSTRAINT"] == f"{ours} file:///mine.txt later.txt"
+    for left in (without_activation(found), exported(shell, f"{script}; deactivate", env)):
+        assert (left["PIP_CONSTRAINT"], left["UV_CONSTRAINT"]) == ("file:///mine.txt later.txt", "u")
+
+
 def test_another_venvs_deactivate_comes_back(prefix):
     script = f"deactivate() {{ echo theirs; }}; . {prefix}/env.sh; . {prefix}/env.sh; deactivate; deactivate"
     assert run("bash", script, {}).stdout == b"theirs\n"
@@ -146,6 +158,7 @@ def test_another_venvs_deactivate_comes_back(prefix):
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
 def test_shellcheck_passes_env_sh_and_our_scripts(prefix):
     scripts = [cli.ROOT / name for name in ("rocm-jax-install", "tools/private-venv", "tests/run", ".ci/run")]
+    scripts += [cli.ROOT / "env/translate.sh", prefix / "ide/python"]
     done = subprocess.run(["shellcheck", prefix / "env.sh", *scripts], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

@@ -20,6 +20,7 @@ USER = {
     "HOME": "/home/me",
     "LLVM_PATH": "/usr/lib/llvm",
     "NCCL_DEBUG": "INFO",
+    "PIP_CONSTRAINT": "/home/me/a.txt file:///home/me/b.txt",
     "ROCM_PATH": "/opt/rocm",
 }
 
@@ -65,6 +66,7 @@ def test_loading_equals_sourcing(tool, prefix):
     assert (loaded["NCCL_DEBUG"], loaded["ROCM_PATH"]) == ("INFO", f"{(prefix / 'current').resolve()}/rocm")
     own = without_activation(loaded)
     assert (own["ROCM_PATH"], own["PATH"], own.get("XLA_FLAGS")) == ("/opt/rocm", "/usr/bin:/bin", None)
+    assert (own["PIP_CONSTRAINT"], own.get("UV_CONSTRAINT")) == (USER["PIP_CONSTRAINT"], None)
     assert cli.run("status", "--json", env=loaded).json["prefix"] == str(prefix)
 
 

@@ -45,6 +45,13 @@ def test_it_is_verified_and_holds_exactly_the_shipped_lock(cpu_prefix):
     assert "Nothing to do" in cli.run("all", "--prefix", cpu_prefix, wrapper=wrapper).stderr
 
 
+def test_pip_finds_nothing_broken_and_refuses_to_move_a_pin(cpu_prefix):
+    pip = ["run", "--prefix", cpu_prefix, "python", "-B", "-m", "pip"]
+    assert "No broken requirements" in cli.run(*pip, "check").stdout
+    refusal = cli.run(*pip, "install", "--dry-run", "--no-index", "scipy==1.15.3", expect=1)
+    assert "(constraint) scipy==1.16.0" in refusal.stdout
+
+
 def test_maxtext_trains_after_sourcing_env_sh_without_compiling_its_imports(cpu_prefix, tmp_path):
     config = next(cpu_prefix.glob("venv/lib/*/site-packages/maxtext/configs/base.yml"))
     train = [

@@ -99,9 +99,8 @@ def test_source_routes(site, server, world, old_host):
     by_pip = json.loads(site.pip("list", "--format=json"))
     assert [line.split()[1] for line in listed] == list(versions.values())
     assert sorted(each["version"] for each in by_pip) == sorted(versions.values())
-    assert "Successfully" not in site.pip(
-        "install", "--no-index", "-r", site.prefix / "workspace/Primus/requirements-jax.txt"
-    )
+    at_launch = ["-r", site.prefix / "workspace/Primus/requirements-jax.txt"]
+    assert "Successfully" not in site.pip("install", "--no-index", *at_launch, "seqio", held=True)
     assert (site.prefix / "workspace/Primus/third_party/maxtext/pyproject.toml").exists()
     locked = tomli.loads((site.generation / "pylock.toml").read_text())["packages"]
     assert {each["name"]: each["version"] for each in locked}.items() <= versions.items()

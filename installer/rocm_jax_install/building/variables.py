@@ -50,14 +50,16 @@ def combine(parts: Iterable[Activation]) -> Activation:
     taken = {*paths, *fixed}
     defaults = {name: value for part in listed for name, value in part.defaults.items() if name not in taken}
     taken |= defaults.keys()
+    per_user = {name: value for part in listed for name, value in part.per_user.items() if name not in taken}
+    unset = list(dict.fromkeys(name for part in listed for name in part.unset if name not in taken))
+    taken |= {*per_user, *unset}
     return Activation(
         fixed=fixed,
         defaults=defaults,
         paths=paths,
-        per_user={
-            name: value for part in listed for name, value in part.per_user.items() if name not in taken
-        },
-        unset=list(dict.fromkeys(name for part in listed for name in part.unset if name not in taken)),
+        per_user=per_user,
+        words={name: word for part in listed for name, word in part.words.items() if name not in taken},
+        unset=unset,
         drops_foreign_rocm=any(part.drops_foreign_rocm for part in listed),
         build_libraries=[entry for part in listed for entry in part.build_libraries],
     )

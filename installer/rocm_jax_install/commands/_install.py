@@ -13,6 +13,7 @@ import click
 from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.commands import _install_output, _options
 from rocm_jax_install.commands._options import Command
+from rocm_jax_install.env import entry_points
 from rocm_jax_install.env.child_env import user_variables
 from rocm_jax_install.fetching import mirrors
 from rocm_jax_install.install import preparation
@@ -169,4 +170,5 @@ def carry_out(first_word: str, options: Mapping[str, Any]) -> None:
             again = f"Then run this again; finished work is kept: rocm-jax-install {shlex.join(sys.argv[1:])}"
             failure.hint = f"{failure.hint or 'Fix the cause shown above.'}\n      {again}"
             raise
+    entry_points.update_prefix(request.prefix)
     return _install_output.summarise(request, outcome, time.monotonic() - started, options["as_json"])

@@ -13,7 +13,7 @@ from rocm_jax_install.base.text import format_table
 from rocm_jax_install.building import variables
 from rocm_jax_install.building.build_context import BuildContext
 from rocm_jax_install.building.stage import Provided, Stage
-from rocm_jax_install.env import activation, modulefile
+from rocm_jax_install.env import activation, entry_points, modulefile
 from rocm_jax_install.fetching.git import is_commit, source_key
 from rocm_jax_install.host import gpus, system
 from rocm_jax_install.manifests.record import (
@@ -55,7 +55,14 @@ def _activation(
     return variables.combine([venv, variables.from_manifest(target, paths), *others])
 
 
-def _write_files(context: BuildContext, wanted: Activation, title: str) -> None:
+def _constraints(context: BuildContext, excluded: Sequence[str]) -> str:
+    packages = sorted(context.packages.items())
+    pins = [f"{name}=={each.version}\n" for name, each in packages if each.origin != "editable"]
+    # Otherwise a package that requires tensorflow would have pip lay it over tensorflow-cpu.
+    return "".join([*pins, *(f"{name}<0  # The release excludes it.\n" for name in excluded)])
+
+
+def _write_files(context: BuildContext, wanted: Activation, excluded: Sequence[str], title: str) -> None:
     generation, packages = context.generation, sorted(context.packages.items())
     listing = [
         ["Package", "Version"],
@@ -66,14 +73,13 @@ def _write_files(context: BuildContext, wanted: Activation, title: str) -> None:
         "env.sh": activation.render(wanted, title),
         modulefile.PLACE: modulefile.render(wanted, title),
         ".manifest/requirements.txt": format_table(listing) + "\n",
-        generation.constraints_path.name: "".join(
-            f"{name}=={each.version}\n" for name, each in packages if each.origin != "editable"
-        ),
+        generation.constraints_path.name: _constraints(context, excluded),
         **context.target.manifest.files(),
     }
     for name, text in texts.items():
         (generation.path / name).parent.mkdir(exist_ok=True)
         (generation.path / name).write_bytes(os.fsencode(text))
+    entry_points.replace_activate_scripts(generation)
 
 
 def describe_generation(
@@ -92,11 +98,15 @@ def describe_generation(
             own = Component(route="source", reason=f"made by [{stage.table}]")
             provided[stage.name] = replace(provided[stage.name], components={stage.name: own})
     release, python, wanted = target.release, target.python, _activation(context, stages, provided)
-    _write_files(context, wanted, f"rocm-jax-install: {release.name}, generation {generation.number}")
+    excluded = [name for name in excluded if name not in context.packages]
+    title = f"rocm-jax-install: {release.name}, generation {generation.number}"
+    _write_files(context, wanted, excluded, title)
     present = {
         *target.stages,
         *(TENSORFLOW_VARIANTS if set(TENSORFLOW_VARIANTS) & set(target.stages) else ()),
     }
+    watched = [generation.env_script, generation.constraints_path]
+    watched += (path for part in provided.values() for path in part.files)
     return Installed(
         release=release.name,
         generation=generation.number,
@@ -137,11 +147,8 @@ def describe_generation(
         },
         components={name: each for part in provided.values() for name, each in part.components.items()},
         packages=[package for _, package in sorted(context.packages.items())],
-        excluded=[name for name in excluded if name not in context.packages],
-        files={
-            str(path.relative_to(generation.path)): files.sha256_of(path)
-            for path in (generation.env_script, *(path for part in provided.values() for path in part.files))
-        },
+        excluded=excluded,
+        files={str(path.relative_to(generation.path)): files.sha256_of(path) for path in watched},
         variables=wanted.variables(),
         activation=wanted,
         imports=[module for part in provided.values() for module in part.imports],

@@ -11,6 +11,7 @@ from rocm_jax_install.base import files, process
 from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.env.activation import inside
+from rocm_jax_install.env.shells import source_command
 from rocm_jax_install.host import gpus, resources
 from rocm_jax_install.manifests.record import Check, Installed, Status, Verification
 from rocm_jax_install.python import site
@@ -169,5 +170,5 @@ def require_not_failed(verification: Verification, generation: Generation) -> No
         raise Failure(
             f"{len(failed)} of {len(verification.checks)} checks failed",
             details=[f"- {check.name}{where[check.device]}: {check.detail}" for check in failed[:20]],
-            hint=f"To look into it: source {generation.env_script}",
+            hint=f"To look into it: {source_command(generation.path)}",
         )

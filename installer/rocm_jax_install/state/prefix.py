@@ -74,6 +74,10 @@ class Generation:
         return self.path / "env.sh"
 
     @property
+    def activate_script(self) -> Path:
+        return self.venv / "bin/activate"
+
+    @property
     def record_path(self) -> Path:
         return self.path / "installed.json"
 
@@ -83,7 +87,7 @@ class Generation:
 
     @property
     def constraints_path(self) -> Path:
-        """Every package of ours at its version, for pip's --constraint."""
+        """For pip's --constraint: our packages at their versions, and the excluded ones at none."""
         return self.path / "constraints.txt"
 
     @property
@@ -156,6 +160,16 @@ class Prefix:
     @property
     def logs(self) -> Path:
         return self.path / "logs"
+
+    @property
+    def python_launcher(self) -> Path:
+        """Not in bin/: that may be on PATH, when the prefix is a folder such as ~/.local."""
+        return self.path / "ide/python"
+
+    @property
+    def kernel_spec(self) -> Path:
+        """Jupyter names a kernel after its folder."""
+        return self.path / "ide/rocm-jax/kernel.json"
 
     @property
     def identity(self) -> str:
