@@ -27,6 +27,12 @@ _RANK_SKEW = 2
 _MOST_VARIANTS, _KEPT_ERRORS, _MOST_COUNTERS = 8, 100, 100_000
 # In place of a text: read just the line at this offset, or every line from there on.
 _NEXT_LINE, _EVERY_LINE = b"", b"\n"
+# From compilers, and in a log that was copied from a web page.
+_TYPESET = {
+    "\N{NO-BREAK SPACE}": " ",
+    "\N{LEFT SINGLE QUOTATION MARK}": "'",
+    "\N{RIGHT SINGLE QUOTATION MARK}": "'",
+}
 
 
 @dataclass
@@ -80,7 +86,8 @@ class Scan:
 
     def feed(self, block: str) -> None:
         """Take whole lines, each ending with \\n."""
-        block = block.replace("\N{NO-BREAK SPACE}", " ")  # As in a log that was copied from a web page.
+        for typeset, plain in _TYPESET.items():
+            block = block.replace(typeset, plain)
         data = self._tail + block.encode(errors="replace")
         offsets = self._catalogue.search.first_offsets(data)
         # What follows the last step waits, as the next block may show that training outlived it.
