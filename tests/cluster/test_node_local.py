@@ -11,6 +11,8 @@ import pytest
 
 import cli
 import users
+from rocm_jax_install.cluster import node_local
+from rocm_jax_install.state.prefix import Generation
 from sites import Running, wait_for
 from users import needs_root
 
@@ -66,6 +68,16 @@ def test_the_copy_is_reused_until_an_edit_or_a_package_and_only_two_are_kept(sit
     assert len(list(site.prefix.glob("cache/images/*"))) == 1
     site.run("clean")
     assert not list(site.prefix.glob("cache/images/*"))
+
+
+def test_options_are_checked_in_this_machines_copy_only_while_it_is_up_to_date(site, run, monkeypatch):
+    monkeypatch.setenv("SRC_DIR", str(site.scratch))
+    generation = Generation(site.generation)
+    assert node_local.copy_here(generation) is None
+    run("true")
+    assert node_local.copy_here(generation).path.is_relative_to(*copies(site))
+    Path(site.python("import maxtext; print(maxtext.__file__)")).write_text("EDITED = 1\n")
+    assert node_local.copy_here(generation) is None
 
 
 def test_a_copy_that_a_job_uses_is_not_deleted(site, run):

@@ -108,6 +108,8 @@ def test_the_suggested_command_activates_and_a_users_own_file_stays(odd, shell, 
         source = shells.source_command(folder)
         assert after(shell, tmp_path, source)["VIRTUAL_ENV"] == str(odd.generation / "venv")
         assert "VIRTUAL_ENV" not in after(shell, tmp_path, source, "deactivate")
+    suggested = odd.install("jax", "--no-verify", env={"SHELL": shutil.which(shell)}).stderr.splitlines()[-1]
+    assert suggested.strip() == shells.source_command(odd.prefix) and SUFFIX[shell] in suggested
     (file := odd.prefix / f"env{SUFFIX[shell]}").write_text("mine")
     assert "is not our file" in odd.install("jax", "--no-verify").stderr
     assert file.read_text() == "mine"

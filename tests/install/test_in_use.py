@@ -144,3 +144,6 @@ def test_status_shows_changes_and_drift_and_rollback_names_what_it_leaves(site, 
     shown = site.run("status").stdout
     assert "drifted" in shown and "passed" not in shown and "pip was removed" in shown
     assert site.run("status", "--json").json["generations"][0]["verification"] == "unverified"
+    assert site.run("all", "--list", "--json").json["stages"][-1]["state"] == "unverified"
+    described = site.run("audit", "--format", "cyclonedx", expect=1).json["metadata"]["component"]
+    assert {"name": "rocm-jax-install:verification", "value": "unverified"} in described["properties"]

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from rocm_jax_install import __version__
 from rocm_jax_install.audit.dependencies import Graph, reached_from
 from rocm_jax_install.audit.inventory import Item
-from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.manifests.record import Installed, Status
 
 _TOOL = "rocm-jax-install"
 _ROOT = "environment"
@@ -65,7 +65,11 @@ def _dependencies(items: Sequence[Item], graph: Graph) -> list[dict[str, object]
 
 
 def bill_of_materials(
-    record: Installed, items: Sequence[Item], licences: Mapping[str, str], graph: Graph | None = None
+    record: Installed,
+    items: Sequence[Item],
+    licences: Mapping[str, str],
+    graph: Graph | None = None,
+    verdict: Status | None = None,
 ) -> dict[str, object]:
     """It lists what is there now: the user's packages too, and none that were removed.
 
@@ -98,7 +102,7 @@ def bill_of_materials(
                     prefix=record.prefix,
                     generation=record.generation,
                     arch=",".join(record.arch),
-                    verification=record.verification.status,
+                    verification=verdict or record.verification.status,
                 ),
             },
         },

@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.text import format_duration, format_table, plural
+from rocm_jax_install.env.shells import source_command
 from rocm_jax_install.install import preparation
 from rocm_jax_install.install.plan import Plan
 from rocm_jax_install.install.preparation import InstallResult
 from rocm_jax_install.install.request import Request, load_manifest
 from rocm_jax_install.manifests.record import Installed, Verification
+from rocm_jax_install.python import site
 
 
 def list_stages(request: Request, user: Mapping[str, str], as_json: bool) -> None:
@@ -24,7 +26,8 @@ def list_stages(request: Request, user: Mapping[str, str], as_json: bool) -> Non
             for each in planned.actions
             if each.stage.name in record.stages
         }
-        states["verify"] = record.verification.status
+        packages = request.prefix.generation(record.generation).site_packages
+        states["verify"] = site.verdict(record, list(site.drift(packages, record)))
     rows = [
         {
             "name": name,
@@ -135,4 +138,4 @@ def summarise(request: Request, outcome: InstallResult, seconds: float, as_json:
         console.say(
             f"  RDMA's packages need root. For the commands: rocm-jax-install releases --admin {release}"
         )
-    console.say(f"\n  source {shlex.quote(str(prefix / 'env.sh'))}")
+    console.say(f"\n  {source_command(prefix)}")

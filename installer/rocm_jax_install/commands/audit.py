@@ -59,7 +59,7 @@ def command(prefix: str | None, deep: bool, against: str | None, form: str | Non
         else:
             licences = inventory.licences(generation.site_packages)
             graph = dependencies.graph(generation, ours.record, ours.items)
-            console.emit_json(sbom.bill_of_materials(ours.record, ours.items, licences, graph))
+            console.emit_json(sbom.bill_of_materials(ours.record, ours.items, licences, graph, ours.verdict))
         for finding in ours.drift:
             console.say(f"drift: {finding.message}. Repair: {finding.repair}")
     return 1 if ours.drift else 0

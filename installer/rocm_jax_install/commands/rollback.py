@@ -5,6 +5,7 @@ import click
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.commands._options import find_prefix, json_option, prefix_option
+from rocm_jax_install.env.shells import source_command
 from rocm_jax_install.install import generations
 from rocm_jax_install.python import site
 from rocm_jax_install.state import prefix_lock
@@ -35,4 +36,4 @@ def command(number: int | None, prefix: str | None, as_json: bool) -> None:
     console.say(f"Generation {record.generation} ({record.release}, {verdict}) is now active.")
     if left:
         console.say(f"It lacks what you added to generation {before.number}: {' '.join(left)}")
-    console.say(f"\n  source {place.path / 'env.sh'}")
+    console.say(f"\n  {source_command(place.path)}")
