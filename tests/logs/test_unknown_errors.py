@@ -75,3 +75,9 @@ def test_a_signal_counts_the_same_by_number(ending):
 def test_progress_at_the_end_outweighs_an_error_line_but_not_an_exception():
     assert explain_lines(["ERROR: no display", "epoch 2, loss: 1.25"]) == []
     assert explain_lines([HEADER, *frames("run.py"), "KeyError: 1", "epoch 2, loss: 1.25"])
+
+
+def test_a_traceback_that_is_cut_short_yields_to_the_symptom_before_it():
+    lines = ["INTERNAL: ncclGroupEnd() failed: unhandled cuda error", "Traceback (most recent call last):"]
+    found = explain_lines([*lines, '  File "<stdin>", line 1, in <module>'])
+    assert [each.id for each in found] == ["rccl-failed"]

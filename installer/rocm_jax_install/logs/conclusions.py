@@ -39,7 +39,8 @@ def _in_one_log(log: Log, facts: set[str], started: bool) -> list[LogFinding]:
     sighted = list(_sighted(log, facts, started))
     live = [(seen, finding) for seen, finding in sighted if not finding.is_warning]
     causes = [seen for seen, finding in live if finding.role == "cause"]
-    failure = unknown.in_traceback(log, [seen for seen, finding in live if finding.known])
+    faults = [seen for seen, finding in live if finding.known]
+    failure = unknown.in_traceback(log, faults, [seen for seen, finding in live if not finding.known])
     if not failure and all(not finding.known or seen.signature.lasting for seen, finding in live):
         failure = unknown.in_last_lines(log, [seen for seen, _ in live], started)
     # A cause that was only a warning yields to an error, unless it is that ROCm did not load.

@@ -15,12 +15,12 @@ _LONGEST_WITHOUT_HEADER = 200
 # pip, uv and pytest indent a whole traceback, so there the exception's name has to tell.
 _EXCEPTION = re.compile(
     r"(?:[\w.<>]+\.)?_?[A-Z]\w*[a-z]\w*(?::|$)|(?:\w+\.)+\w*error: "
-    r"|(?:E?\s+|\S.{0,60}?[|\]] )[\w.]*(?:Error|Exception|Interrupt)(?:: |$)"
+    r"|(?:E?\s+|\S.{0,60}?[|\]] )[\w.]*(?:Error|Exception|Interrupt)(?:: |:?$)"
 )
 # IPython before version 8 starts a frame with the bare path, and Rich draws a box around it.
 _FRAME = re.compile(r"\s*File |[/~]\S+\.py in |│ /\S+\.py:\d+ in ")
 _CALL = re.compile(r'\s*File "[^"]+", line \d+, in ')
-_NAMED_ERROR = re.compile(r"\s*[\w.]*(?:Error|Exception)(?:: |$)")
+_NAMED_ERROR = re.compile(r"\s*[\w.]*(?:Error|Exception)(?:: |:?$)")
 _NO_DIGITS = str.maketrans("123456789", "0" * 9)
 _LED_TO = "(which led to)"
 _CHAINED = ("The above exception was the direct cause", "During handling of the above exception")

@@ -22,7 +22,7 @@ _CONTINUED = re.compile(r"\s|[│├╰]|Caused by|Status: |Details: ")
 _LAUNCHER = re.compile(r"\b(?:srun|slurmstepd)\S*: ")
 
 
-def in_traceback(log: Log, faults: Sequence[Sighting]) -> LogFinding | None:
+def in_traceback(log: Log, faults: Sequence[Sighting], symptoms: Sequence[Sighting]) -> LogFinding | None:
     """The last traceback, unless one of the known faults explains it."""
     traceback = log.scan.tracebacks.last_unknown()
     if not traceback or log.scan.trained_after(traceback.moment, traceback.ranks):
@@ -32,6 +32,7 @@ def in_traceback(log: Log, faults: Sequence[Sighting]) -> LogFinding | None:
     if any(seen.signature.role == "cause" and not seen.only_warned for seen in nearby):
         return None
     # Without its exception, a traceback says less than whatever came just before it.
+    nearby += [seen for seen in symptoms if 0 < traceback.line - seen.last_line < _SAME_FAILURE]
     if traceback.cut_short and (nearby or any(_leads_to(each, traceback.line) for each in log.scan.errors)):
         return None
     rest = list(_continuation(log.scan, traceback.line, traceback.rank))
