@@ -12,6 +12,7 @@ import pytest
 from cli import environment
 from rocm_jax_install.health.libraries import check_libraries
 from rocm_jax_install.health.loader import Process
+from rocm_jax_install.host.system import is_rocm_library
 
 pytestmark = pytest.mark.xdist_group("plugin")
 PYTHON = Path(sys.executable)
@@ -49,16 +50,20 @@ def plugin(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def not_found_by_ldd(files, env):
-    listing = subprocess.run(["ldd", *files], env={"PATH": os.defpath, **env}, capture_output=True, text=True)
-    return set(re.findall(r"(\S+) => not found", listing.stdout))
+def ldd(plugin):
+    """Each library that it needs, and whether this host has it."""
+    command = ["ldd", *plugin.rglob("*.so")]
+    listing = subprocess.run(command, env={"PATH": os.defpath}, capture_output=True, text=True).stdout
+    return {name: place != "not" for name, place in re.findall(r"(\S+) => (\S+)", listing)}
 
 
 @pytest.fixture(scope="module")
 def whole_rocm(plugin, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rocm")
-    for name in not_found_by_ldd(plugin.rglob("*.so"), {}):
-        compile_library(folder / "lib" / name, "-nostdlib")
+    for name, found in ldd(plugin).items():
+        # Debian's Slurm brings ROCm's SMI library with it.
+        if not found or is_rocm_library(name):
+            compile_library(folder / "lib" / name, "-nostdlib")
     return folder
 
 
@@ -75,7 +80,7 @@ def check(packages, rocm, *before):
 def test_it_misses_what_the_real_loader_misses(plugin):
     process = Process(PYTHON, {})
     assert all(map(process.open, plugin.rglob("*.so")))
-    assert set(process.missing) == not_found_by_ldd(plugin.rglob("*.so"), {})
+    assert set(process.missing) == {name for name, found in ldd(plugin).items() if not found}
     assert {"libamdhip64.so.7", "librccl.so.1"} < set(process.missing)
 
 
