@@ -72,3 +72,11 @@ def cpu_prefix(once):
 @pytest.fixture(scope="session")
 def cpu_python(cpu_prefix):
     return (cpu_prefix / "venv").resolve() / "bin/python"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """These fixtures install the real cpu release, or a stack to inject faults into."""
+    for item in items:
+        if {"cpu_prefix", "trial"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)

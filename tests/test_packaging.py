@@ -17,6 +17,7 @@ from uv import find_uv_bin
 import cli
 from rocm_jax_install.host import interpreter
 
+pytestmark = pytest.mark.slow
 PACKAGED = {
     "installer/": "",
     "stages/": "rocm_jax_install/stages/",

@@ -13,6 +13,7 @@ import uv
 import standins
 from standins import RELEASES, Control, Proxy, Server, is_running, make_certificates
 
+pytestmark = pytest.mark.slow
 TARBALL = standins.TARBALL.format(family="multiarch")
 CLEAN = {"PATH": os.defpath, "GIT_CONFIG_NOSYSTEM": "1"}
 

@@ -13,7 +13,7 @@ from cli import run
 from sites import Site
 from standins import Server, make_wheel
 
-pytestmark = pytest.mark.xdist_group("audit")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("audit")]
 
 
 @pytest.fixture(scope="module")

@@ -49,7 +49,6 @@ def write_config(folder, sweeps, cell=None, options=None, **blocks):
 
 
 @pytest.mark.xdist_group("cpu")
-@pytest.mark.slow
 def test_real_maxtext_passes_honest_thresholds_and_fails_impossible_ones(cpu_prefix, tmp_path):
     sweeps = {"BS=1,PRECISION=BF16,SL=64": {}, "BS=2,PRECISION=BF16,SL=32": {}}
     shape = {"base_emb_dim": 64, "base_mlp_dim": 128, "base_num_query_heads": 4, "base_num_kv_heads": 4}
@@ -235,6 +234,8 @@ def test_each_checkpoint_check_can_fail(bench, tmp_path, fault, limits, failed):
 
 HUB = """
 import os
+
+pytestmark = pytest.mark.slow
 def snapshot_download(repository, local_dir, allow_patterns):
     if repository != "org/open" or os.environ["HF_TOKEN"] != "my-own-secret":
         raise OSError(f"401 for {repository} with {os.environ['HF_TOKEN']}")

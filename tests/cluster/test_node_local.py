@@ -16,6 +16,7 @@ from rocm_jax_install.state.prefix import Generation
 from sites import Running, wait_for
 from users import needs_root
 
+pytestmark = pytest.mark.slow
 WHERE = "import maxtext, sys; print(sys.prefix, maxtext.__file__)"
 
 

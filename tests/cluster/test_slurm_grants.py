@@ -9,6 +9,7 @@ from clusters import Lab
 from sites import Site
 from standins import Server
 
+pytestmark = pytest.mark.slow
 NODES = ("--nodes", "2")
 WHOLE = [("node1", 8, 8), ("node2", 8, 8)]
 

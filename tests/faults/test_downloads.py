@@ -14,6 +14,7 @@ from rocm_jax_install.fetching import archive
 from sites import Site
 from standins import BAZELISK, TARBALL, Hardlink, Proxy, Server, Symlink, make_certificates, make_tarball
 
+pytestmark = pytest.mark.slow
 PINNED = TARBALL.format(family="gfx94X-dcgpu")
 UNPINNED = TARBALL.format(family="gfx950-dcgpu")
 HALF = 1_500_000

@@ -5,10 +5,14 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 import users
 from faults.trial import Trial
 from sites import Site
 from users import ALICE, BOB, TEAM, needs_root
+
+pytestmark = pytest.mark.slow
 
 
 @needs_root

@@ -9,6 +9,7 @@ import cli
 from faults.trial import Trial, fingerprint
 from standins import TARBALL
 
+pytestmark = pytest.mark.slow
 SHELLS = ("bash", "zsh", "dash")
 
 

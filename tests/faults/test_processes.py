@@ -14,6 +14,8 @@ from faults.trial import fingerprint
 from sites import wait_for
 from standins import is_running
 
+pytestmark = pytest.mark.slow
+
 
 def test_03_kill_while_installing_packages_leaves_no_usable_venv(trial, site, server):
     trial.begin()

@@ -12,6 +12,7 @@ from faults.trial import fingerprint
 from sites import Site
 from users import needs_root
 
+pytestmark = pytest.mark.slow
 DAY = 86400
 
 

@@ -14,6 +14,8 @@ from sites import Site
 from standins import Server
 from users import needs_root
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_second_prefix_compiles_and_downloads_nothing(site, server):
     cache = site.folder / "shared"

@@ -17,6 +17,7 @@ from sites import python312
 from standins import git
 from standins.archives import make_tarball
 
+pytestmark = pytest.mark.slow
 _DOC = (cli.ROOT / "docs/site-stages.md").read_text()
 KERNELS_TABLE, FABRIC_TABLE, PLUGIN_MODULE, PLUGIN_PROJECT, HELLO_TABLE, PLAIN_STAGE, CONF_TABLE = re.findall(
     r"```(?:toml|python)\n(.*?)```", _DOC, re.S

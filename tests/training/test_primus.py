@@ -17,6 +17,7 @@ from rocm_jax_install.fetching import mirrors
 from sites import Site
 from standins import Server
 
+pytestmark = pytest.mark.slow
 CONFIGS = "Primus/examples/maxtext/configs"
 TURBO = {"use_turbo_grouped_gemm": True, "turbo_grouped_gemm_quant": "fp8"}
 EXPERIMENTS = {

@@ -13,7 +13,7 @@ from clusters import Lab, launcher_of
 from sites import Running, Site, wait_for
 from standins import Server
 
-pytestmark = pytest.mark.xdist_group("restarts")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("restarts")]
 BASE = """\
 enable_checkpointing: true
 checkpoint_period: 10000
