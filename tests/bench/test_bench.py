@@ -234,8 +234,6 @@ def test_each_checkpoint_check_can_fail(bench, tmp_path, fault, limits, failed):
 
 HUB = """
 import os
-
-pytestmark = pytest.mark.slow
 def snapshot_download(repository, local_dir, allow_patterns):
     if repository != "org/open" or os.environ["HF_TOKEN"] != "my-own-secret":
         raise OSError(f"401 for {repository} with {os.environ['HF_TOKEN']}")
