@@ -11,7 +11,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
+ROUNDS = 5
 ROOT = Path(__file__).resolve().parent.parent
 CONSOLE = ROOT / "tests" / "data" / "explain" / "primus-gpu-job-on-cpu.log.gz"
 GREP = ["grep", "-c", "-F", "-e", "Traceback", "-e", "RESOURCE_EXHAUSTED", "-e", "NCCL WARN"]
@@ -64,11 +66,11 @@ KINDS = {
 
 
 def timed(command):
-    """The output, the seconds on the clock and of CPU, and the peak memory in MB."""
+    """The output, the seconds, and the peak memory in MB."""
     env = os.environ | {"PYTHONPATH": str(ROOT / "installer")}
-    done = subprocess.run(["time", "--format=%e %U %S %M", *command], env=env, capture_output=True, text=True)
-    seconds, user, system, kibibytes = map(float, done.stderr.split()[-4:])
-    return done.stdout, seconds, user + system, kibibytes * 1024 / 1e6
+    done = subprocess.run(["time", "--format=%e %M", *command], env=env, capture_output=True, text=True)
+    seconds, kibibytes = map(float, done.stderr.split()[-2:])
+    return done.stdout, seconds, kibibytes * 1024 / 1e6
 
 
 def main():
@@ -77,14 +79,19 @@ def main():
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as out:
             steps = write(Path(folder), size)
             logs = sorted(Path(folder).iterdir())
-            _, floor, floor_cpu, _ = timed([*GREP, *logs])
             source = folder if len(logs) > 1 else logs[0]
             command = [sys.executable, "-m", "rocm_jax_install", "report", source, "--out", out, "--json"]
-            output, seconds, cpu, megabytes = timed(command)
-            assert json.loads(output)["sweeps"][0]["steps"] == steps, output
+            rounds = []
+            for _ in range(ROUNDS):
+                _, floor, _ = timed([*GREP, *logs])
+                output, seconds, megabytes = timed(command)
+                assert json.loads(output)["sweeps"][0]["steps"] == steps, output
+                rounds.append((seconds, floor, seconds / floor, megabytes))
+            seconds, floors, ratios, megabytes = zip(*rounds, strict=True)
             print(
-                f"{name}: {steps:,} steps, {seconds:.1f} s ({cpu:.1f} s of CPU), {megabytes:.0f} MB; "
-                f"grep {floor:.2f} s ({floor_cpu:.2f}); ratio {seconds / floor:.1f} ({cpu / floor_cpu:.1f})",
+                f"{name}: {steps:,} steps, {median(seconds):.1f} s, {max(megabytes):.0f} MB; "
+                f"grep {median(floors):.2f} s; "
+                f"ratio {median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})",
                 flush=True,
             )
 

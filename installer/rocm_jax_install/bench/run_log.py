@@ -66,7 +66,7 @@ class RunLog:
         self._picker = picker = StepPicker(earlier or Series(rules), until)
         self._log, self._others, self._planned_steps = Log(source), others, planned_steps
 
-        for data, is_last_line in _batches(self._log.blocks()):
+        for data, is_last_line in _batches(self._log.utf8_blocks()):
             self.ends.add(data)
             candidates = self._search(data)
             if is_last_line and self._is_cut_off(strip_colours(data[:-1].decode())):
@@ -204,14 +204,14 @@ def _lines_at(data: bytes, offsets: Iterable[int]) -> bytes:
     return b"".join(lines)
 
 
-def _batches(blocks: Iterable[str]) -> Iterator[tuple[bytes, bool]]:
-    """The text in UTF-8, in larger blocks of whole lines. Its last line comes by itself, marked True."""
+def _batches(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
+    """The text in larger blocks of whole lines. Its last line comes by itself, marked True."""
     held: list[bytes] = []
     for block in blocks:
         if sum(map(len, held)) >= _BATCH:
             yield b"".join(held), False
             held.clear()
-        held.append(block.encode())
+        held.append(block)
     if rest := b"".join(held):
         start = rest.rfind(b"\n", 0, -1) + 1
         yield from ((rest[:start], False), (rest[start:], True))

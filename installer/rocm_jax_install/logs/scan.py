@@ -84,11 +84,13 @@ class Scan:
         self._common: set[bytes] = set()
         self._variants: collections.Counter[str] = collections.Counter()
 
-    def feed(self, block: str) -> None:
-        """Take whole lines, each ending with \\n."""
+    def feed(self, block: str) -> bytes:
+        """Take whole lines, each ending with \\n. Returns them in UTF-8, which is costly to make twice."""
+        encoded = block.encode(errors="replace")
+        data = self._tail + encoded
         for typeset, plain in _TYPESET.items():
-            block = block.replace(typeset, plain)
-        data = self._tail + block.encode(errors="replace")
+            if typeset in block:
+                data = data.replace(typeset.encode(), plain.encode())
         offsets = self._catalogue.search.first_offsets(data)
         # What follows the last step waits, as the next block may show that training outlived it.
         last_step = max((data.rfind(text) for text in STEP_TEXTS if text in offsets), default=0)
@@ -97,6 +99,7 @@ class Scan:
         self._tail = data[cut:]
         wanted = {text: at for text, at in offsets.items() if not (outlived and text in self._common)}
         self._scan(data, cut, wanted)
+        return encoded
 
     def finish(self) -> None:
         """Read what is left, and free the working memory, as a job may have hundreds of logs."""

@@ -26,15 +26,16 @@ class Log:
         self.scan = Scan()
         self._unread = read_blocks(source)
 
-    def blocks(self) -> Iterator[str]:
+    def utf8_blocks(self) -> Iterator[bytes]:
         """The blocks of `read_blocks` that have not been read yet."""
-        for block in self._unread:
-            self.scan.feed(block)
-            yield block
+        return map(self.scan.feed, self._unread)
+
+    def blocks(self) -> Iterator[str]:
+        return map(bytes.decode, self.utf8_blocks())
 
     def read(self) -> "Log":
         """Scan whatever is left."""
-        for _ in self.blocks():
+        for _ in self.utf8_blocks():
             pass
         self.scan.finish()
         return self
