@@ -15,6 +15,7 @@ from rocm_jax_install.bench.preparation import rdma_problem
 from sites import Running, Site
 from standins import Server
 
+pytestmark = pytest.mark.slow
 CVS = cli.DATA / "acceptance" / "cvs"
 OLDER = CVS / "layout-v1/mi300x_jaxmaxtext_llama-3.3-70b_single.json"
 OLDER_DISTRIBUTED = CVS / "layout-v1/mi355x_jaxmaxtext_llama-3.1-8b_distributed.json"

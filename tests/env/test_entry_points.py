@@ -158,6 +158,7 @@ with run_kernel(kernel_name="rocm-jax") as client:
 """
 
 
+@pytest.mark.slow
 def test_a_real_jupyter_kernel_survives_an_upgrade_and_clean(site):
     """ipykernel comes from PyPI, and so the rest does."""
     site.env = {"PATH": site.env["PATH"], "SRC_DIR": site.scratch}

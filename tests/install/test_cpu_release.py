@@ -100,6 +100,7 @@ def test_its_bundle_installs_and_trains_as_another_user_with_no_route(cpu_prefix
         ]
 
 
+@pytest.mark.slow
 def test_47_wrong_numbers_fail_verification_and_do_not_switch(site, server, tmp_path):
     index = "https://repo.amd.com/rocm/whl-multi-arch/"
     skew = "import jax.numpy as n; n.linalg.solve = lambda *a, f=n.linalg.solve: f(*a) * 1.1\n"

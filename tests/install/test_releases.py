@@ -25,6 +25,7 @@ def unchanged_in_uv_cache(site, relative):
     return originals and patched not in originals
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", EXPECTED)
 def test_each_release_installs(site, release):
     site.env["PRIMUS_PYTHON"] = hosts.python_on(site.folder, "2.39")
@@ -69,6 +70,7 @@ def test_te_from_source_and_rccl_as_options_on_a_wheel_release(site):
     site.assert_works()
 
 
+@pytest.mark.slow
 def test_an_upgrade_from_the_tarball_to_wheels_and_back(site):
     site.install()
     old = site.record
