@@ -1,20 +1,21 @@
 #!/bin/sh
-# Usage, in a fresh mount namespace: become_user.sh FOLDER:FOLDER... UID GID UMASK COMMAND...
-# Covers root's closed home with an open one that shows only the folders, then runs as the user.
+# Usage, in a fresh mount namespace: become_user.sh CLOSED:CLOSED... NEEDED:NEEDED... UID GID UMASK COMMAND...
+# Covers each closed folder with an open one that shows only the needed paths, then runs as the user.
 set -eu
-needed=$1 uid=$2 gid=$3
+closed=$1 needed=$2 uid=$3 gid=$4
 umask 022
-mount --bind /root /mnt
-mount -t tmpfs -o mode=755 tmpfs /root
+mount --rbind / /mnt
 IFS=:
-for folder in $needed; do
-    case $folder in /root/*)
-        mkdir -p "$folder"
-        mount --bind "/mnt/${folder#/root/}" "$folder"
-        ;;
-    esac
+for folder in $closed; do
+    mount -t tmpfs -o mode=755 tmpfs "$folder"
 done
-umask "$4"
-shift 4
+for path in $needed; do
+    [ -e "$path" ] && continue
+    if [ -d "/mnt$path" ]; then mkdir -p "$path"; else install -D /dev/null "$path"; fi
+    mount --bind "/mnt$path" "$path"
+done
+umount --lazy /mnt
+umask "$5"
+shift 5
 cd /
 exec setpriv --reuid "$uid" --regid "$gid" --clear-groups "$@"

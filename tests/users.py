@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 import subprocess
 import sys
 import tempfile
@@ -16,13 +17,18 @@ NO_NETWORK = ["unshare", "--net"]
 
 
 def as_user(uid, umask=0o022):
-    """A command prefix. The user can reach the checkout and the Pythons, even under root's closed home."""
+    """A command prefix. The user can reach the checkout and the Pythons, even inside closed folders."""
     from cli import ROOT
     from sites import python312
 
-    needed = ":".join(map(str, [ROOT, sys.prefix, sys.base_prefix, python312().parent.parent]))
+    needed = [*ROOT.iterdir(), Path(sys.prefix), Path(sys.base_prefix), python312().parent.parent]
+    closed = {
+        folder for path in needed for folder in path.parents if not folder.stat().st_mode & stat.S_IXOTH
+    }
+    outermost = [folder for folder in closed if closed.isdisjoint(folder.parents)]
+    lists = [":".join(map(str, paths)) for paths in (outermost, needed)]
     script = Path(__file__).with_name("become_user.sh")
-    return ["unshare", "--mount", "sh", script, needed, uid, TEAM, f"{umask:o}"]
+    return ["unshare", "--mount", "sh", script, *lists, uid, TEAM, f"{umask:o}"]
 
 
 @contextlib.contextmanager
