@@ -79,7 +79,6 @@ def main():
         described = {
             "answers": interface.answers(Sandbox(Path(name, "used")).unpack()),
             "commands": interface.commands(),
-            "python": interface.functions_and_classes(),
             "store-keys": interface.store_keys(),
         }
     for name, table in described.items():

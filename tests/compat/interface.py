@@ -1,10 +1,8 @@
 """Describes what programs rely on. `freeze.py` saves a release's answers, and the tests compare ours."""
 
-import importlib
-import inspect
 import itertools
 import json
-import pkgutil
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -69,9 +67,8 @@ def answers(sandbox):
 
 def commands():
     """Each word that may come first, with its flags and what they take."""
-    from rocm_jax_install.stage_names import STAGE_WORDS
-
     from rocm_jax_install.cli import cli as group
+    from rocm_jax_install.manifests.stage_names import STAGE_WORDS
 
     context, found = click.Context(group), {}
     for word in sorted({*group.list_commands(context), *STAGE_WORDS}):
@@ -86,72 +83,29 @@ def commands():
     return found
 
 
-def _parameters(thing):
-    if hasattr(thing, "model_fields"):
-        return list(thing.model_fields)
-    try:
-        return [name for name in inspect.signature(thing).parameters if not name.startswith("_")]
-    except ValueError:
-        return []
-
-
-def accepts(thing, parameters):
-    """Whether a call by these names, or in this order, still binds."""
-    if not parameters or _parameters(thing) == parameters:
-        return True
-    if hasattr(thing, "model_fields"):
-        required = {name for name, field in thing.model_fields.items() if field.is_required()}
-        return required <= set(parameters) <= thing.model_fields.keys()
-    signature = inspect.signature(thing).parameters
-    added = [each for each in list(signature.values())[len(parameters) :] if each.name not in parameters]
-    optional = all(each.default is not each.empty or each.kind is each.VAR_KEYWORD for each in added)
-    ordered = [name for name, each in signature.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
-    same_order = all(old == new for old, new in zip(parameters, ordered, strict=False) if old in ordered)
-    return set(parameters) <= signature.keys() and optional and same_order
-
-
-def functions_and_classes():
-    """Each module's own public functions and classes, with their parameters."""
-    import rocm_jax_install
-
-    found = {}
-    for each in pkgutil.walk_packages(rocm_jax_install.__path__, "rocm_jax_install."):
-        # These are scripts for another Python.
-        if not any(
-            part in each.name
-            for part in ("._", ".probe", ".describe_python", ".import_each", ".compile_imports")
-        ):
-            found[each.name] = {
-                name: _parameters(thing)
-                for name, thing in vars(importlib.import_module(each.name)).items()
-                if not name.startswith("_") and callable(thing) and thing.__module__ == each.name
-            }
-    return {module: names for module, names in found.items() if names}
-
-
 def store_keys():
     """The name of each build in the store and in caches, for each release, GPU and route."""
-    from rocm_jax_install.prefix import Prefix
-    from rocm_jax_install.target import Target
-
-    from rocm_jax_install import files
+    from rocm_jax_install.base import files
+    from rocm_jax_install.building.target import Target
     from rocm_jax_install.host.interpreter import Interpreter
     from rocm_jax_install.manifests import loader
     from rocm_jax_install.manifests.record import Choices
-    from rocm_jax_install.stages import STAGES, te
+    from rocm_jax_install.manifests.stage_names import built_in_stages
+    from rocm_jax_install.state.prefix import Prefix
 
     python = Interpreter(Path("/python"), "3.12.3", "x86_64", "2.39", "3.4.33", True)
     releases = [f"v26.{number}" for number in range(5, 11)]
-    found = {}
+    classes, found = built_in_stages(), {}
     for name, arch, from_source in itertools.product(releases, ("gfx942", "gfx942,gfx950"), (False, True)):
         manifest = loader.load(name)
-        stages = [stage for stage in STAGES if manifest.release.offers(stage)]
+        stages = [stage for stage in classes if manifest.release.offers(stage)]
         sources = [getattr(manifest.release, part).source for part in ("te", "tensorflow")]
         commits = {f"{each.repository} {each.ref}": "f" * 40 for each in sources}
         choices = Choices(release=name, python="/python", te_from_source=from_source)
         target = Target(Prefix(Path("/stack")), manifest, python, arch.split(","), stages, choices, commits)
-        target = te.choose_route(target, None, reconsider=False)
+        route = classes["te"](target).choose_route(None, reconsider=False)
+        target = replace(target, routes={"te": route})
         for stage in ["te"] if from_source else stages:
-            if inputs := STAGES[stage](target).inputs():
+            if inputs := classes[stage](target).inputs():
                 found[f"{name} {arch} {stage}{'_source' * from_source}"] = f"{stage}-{files.key_of(inputs)}"
     return found

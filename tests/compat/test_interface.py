@@ -1,10 +1,10 @@
-"""Programs written against a release keep working: its commands, flags, answers, functions and store keys."""
+"""What the manual shows keeps working: commands, flags, exit codes, JSON keys and the API."""
 
-import importlib
 import json
 
 from compat import interface
 from compat.samples import SAMPLES, Sandbox
+from rocm_jax_install import api
 
 
 def released(name):
@@ -29,11 +29,7 @@ def test_no_store_key_has_changed():
     assert interface.store_keys() == released("store-keys")
 
 
-def test_functions_and_classes_import_from_their_released_paths_with_their_parameters():
-    broken = []
-    for module, names in released("python").items():
-        for name, parameters in names.items():
-            thing = getattr(importlib.import_module(module), name, None)
-            if thing is None or not interface.accepts(thing, parameters):
-                broken.append(f"{module}.{name}")
-    assert not broken
+def test_the_api_keeps_its_names():
+    names = "Activation BuildContext BuildSettings CheckCommand Component Description Entry Facts Failure"
+    names += " Inputs Needs Provided SiteSettings SourceBuild Stage Step"
+    assert set(names.split()) <= set(api.__all__) <= set(vars(api))

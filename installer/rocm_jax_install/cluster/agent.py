@@ -33,8 +33,8 @@ Message = dict[str, Any]
 
 
 class Agent:
-    def __init__(self, rank: int, patience: float, scratch: str) -> None:
-        self._rank, self._timeout, self._scratch = rank, patience, scratch
+    def __init__(self, rank: int, timeout: float, scratch: str) -> None:
+        self._rank, self._timeout, self._scratch = rank, timeout, scratch
         self._sending = threading.Lock()
         self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._handles_sigterm = False

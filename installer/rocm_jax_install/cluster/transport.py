@@ -18,7 +18,7 @@ from rocm_jax_install.cluster.launchers.base import Launcher, Link, node_timeout
 
 PACKAGE = Path(__file__).parent.parent
 _AGENT_MODULES = (
-    *("__init__", "compat/__init__", "base/__init__"),
+    *("__init__", "base/__init__"),
     *(f"base/{name}" for name in ("console", "errors", "files", "process", "redact", "text")),
     *("host/__init__", "host/gpu_models", "host/gpus", "cluster/__init__", "cluster/agent", "cluster/facts"),
 )

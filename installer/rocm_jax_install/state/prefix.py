@@ -271,8 +271,6 @@ class Prefix:
             elif ours and not wanted:
                 link.unlink()
 
-    mend_links = update_links  # Its released name.
-
     def make_requested_links(self, user: Mapping[str, str]) -> None:
         for variable, name in LINK_VARIABLES.items():
             link, target = Path(os.path.abspath(user.get(variable) or self.path / name)), self.path / name
