@@ -177,7 +177,9 @@ def test_changed_packages_and_a_replaced_env_script(stack):
 def test_an_overlapping_package_and_an_edit_that_only_a_hash_shows(stack):
     pip_install(stack, "intruder", "1.0", {"jaxlib/plugin_support.py": "other = 1"})
     edited = stack.site_packages / "jax/__init__.py"
+    before = edited.stat()
     edited.write_text(edited.read_text().swapcase())
+    os.utime(edited, ns=(before.st_atime_ns, before.st_mtime_ns))
     subprocess.run(["sed", "-i", "1i # mine", stack.prefix / "env.sh"], check=True)
     assert [each["name"] for each in audit(stack, expect=1)["findings"]] == ["intruder", "env.sh"]
     findings = audit(stack, "--deep", expect=1)["findings"]

@@ -11,6 +11,7 @@ import pytest
 
 import cli
 import users
+from rocm_jax_install.cluster import image as images
 from rocm_jax_install.cluster import node_local
 from rocm_jax_install.state.prefix import Generation
 from sites import Running, wait_for
@@ -71,6 +72,16 @@ def test_the_copy_is_reused_until_an_edit_or_a_package_and_only_two_are_kept(sit
     assert not list(site.prefix.glob("cache/images/*"))
 
 
+def test_an_edit_in_place_reaches_the_copy(site, run):
+    run("true")
+    with (site.site_packages / "jax/__init__.py").open("a") as file:
+        file.write("\nEDITED = 1\n")
+    shown = run("python", "-c", "import jax; print(jax.EDITED, jax.__file__)").stdout
+    assert shown.startswith("1 ") and "rocm-jax-copies" in shown
+    (site.generation / "rocm/bin/hipcc").write_text("#!/bin/sh\necho edited\n")
+    assert run("hipcc").stdout == "edited\n"
+
+
 def test_options_are_checked_in_this_machines_copy_only_while_it_is_up_to_date(site, run, monkeypatch):
     monkeypatch.setenv("SRC_DIR", str(site.scratch))
     generation = Generation(site.generation)
@@ -78,6 +89,7 @@ def test_options_are_checked_in_this_machines_copy_only_while_it_is_up_to_date(s
     run("true")
     assert node_local.copy_here(generation).path.is_relative_to(*copies(site))
     Path(site.python("import maxtext; print(maxtext.__file__)")).write_text("EDITED = 1\n")
+    images.key_of.cache_clear()
     assert node_local.copy_here(generation) is None
 
 

@@ -1,19 +1,29 @@
 """A generation as one tar file, with the user's edits and added packages, for nodes to unpack."""
 
 import contextlib
+import functools
+import hashlib
 import io
 import json
+import math
 import os
+import subprocess
 import tarfile
 import tempfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from rocm_jax_install.base import console, files
+from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.state.prefix import Generation
 
 _LEFT_OUT = (".git", "__pycache__")
+# A network file system answers many questions at once in the time of one.
+_AT_ONCE = 16
+_LEVELS = 2
+_MOST_ARGUMENTS = 500
 
 
 @dataclass(frozen=True)
@@ -33,21 +43,36 @@ def _parts(generation: Generation) -> list[Path]:
     return list(dict.fromkeys([generation.path, *sorted(tops)]))
 
 
-def _stamps(generation: Generation) -> Iterator[tuple[str, int, int]]:
-    """Enough to notice pip and an editor, without a look at each file of the venv."""
-    paths = [*generation.site_packages.glob("*.dist-info/RECORD"), *generation.site_packages.glob("*.p*")]
-    for checkout in (part for part in _parts(generation) if part.parent.name == "checkouts"):
-        for folder, folders, names in os.walk(checkout):
-            folders[:] = (name for name in folders if name not in _LEFT_OUT)
-            paths += (Path(folder, name) for name in names)
-    for path in sorted([generation.env_script, *paths]):
-        found = path.lstat()
-        yield str(path), found.st_size, found.st_mtime_ns
+def _look_into(folders: list[bytes]) -> list[bytes]:
+    """For the next few levels: `f`, path and stamp of each file; depth and path of each folder."""
+    command: list[str | bytes] = ["find", *folders, "-mindepth", "1", "-maxdepth", str(_LEVELS)]
+    for name in _LEFT_OUT:
+        command += ["-name", name, "-prune", "-o"]
+    command += ["-type", "d", "-printf", r"%d %p\0", "-o", "-printf", r"f %p %s %T@ %m\0"]
+    # It fails for a file that goes meanwhile or a closed folder, and still lists the rest.
+    return subprocess.run(command, capture_output=True, env={"PATH": os.defpath}).stdout.split(b"\0")
 
 
+@functools.cache
 def key_of(generation: Generation) -> str:
-    """Changes whenever a copy would be out of date."""
-    return files.key_of(list(_stamps(generation)))
+    """Changes whenever a copy would be out of date. Only a look at every file shows an edit in place.
+
+    So a command looks once, and its jobs run the code as it was then, or newer.
+    """
+    # `verify` rewrites the record, and changes no code.
+    record = b"f %b " % os.fsencode(generation.record_path)
+    last_level = b"%d " % _LEVELS
+    stamps, folders = [], list(map(os.fsencode, _parts(generation)))
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        while folders:
+            size = min(_MOST_ARGUMENTS, math.ceil(len(folders) / _AT_ONCE))
+            batches = [folders[start : start + size] for start in range(0, len(folders), size)]
+            lines = [line for listing in pool.map(_look_into, batches) for line in listing]
+            stamps += [line for line in lines if line.startswith(b"f ") and not line.startswith(record)]
+            folders = [line.removeprefix(last_level) for line in lines if line.startswith(last_level)]
+    if not stamps:
+        raise Failure(f"`find` lists no files in {generation.path}", hint="--node-local needs GNU findutils.")
+    return hashlib.sha256(b"\0".join(sorted(stamps))).hexdigest()[:16]
 
 
 def _pack(generation: Generation, path: Path) -> None:

@@ -24,22 +24,24 @@ class Claim:
     owner: str
     digest: str
     size: str
+    # When the file was last known to be right. A later write is a reason to read it.
+    checked: float
 
 
 Claims = dict[str, list[Claim]]
 
 
 def claims_of(distributions: Collection[Distribution]) -> Claims:
-    return claims_in((each.name, each.rows()) for each in distributions)
+    return claims_in((each.name, each.rows(), each.record_time) for each in distributions)
 
 
-def claims_in(records: Iterable[tuple[str, Iterable[list[str]]]]) -> Claims:
+def claims_in(records: Iterable[tuple[str, Iterable[list[str]], float]]) -> Claims:
     """The distributions that list each file. Files without a hash, such as RECORDs, are left out."""
     claims: Claims = collections.defaultdict(list)
-    for owner, rows in records:
+    for owner, rows, checked in records:
         for row in rows:
             if len(row) == 3 and row[1] and not row[0].endswith(_NOT_KEPT):
-                claims[row[0]].append(Claim(owner, row[1].rstrip("="), row[2]))
+                claims[row[0]].append(Claim(owner, row[1].rstrip("="), row[2], checked))
     return claims
 
 
@@ -64,7 +66,7 @@ def _has_digest(path: str, claims: list[Claim]) -> bool:
 
 
 def damage(site: Path, claims: Claims, *, deep: bool) -> Iterator[tuple[str, str, str]]:
-    """Each (owner, path, what is wrong). Without `deep`, only presence and size are checked.
+    """Each (owner, path, what is wrong). Without `deep`, only a file that was written to is read.
 
     Where a release's own packages share a file, the contents that any of them lists are right.
     """
@@ -72,15 +74,17 @@ def damage(site: Path, claims: Claims, *, deep: bool) -> Iterator[tuple[str, str
     large: dict[str, int] = {}
     for path, listed in claims.items():
         try:
-            size = os.stat(f"{site}/{path}").st_size
+            found = os.stat(f"{site}/{path}")
         except OSError:
             yield listed[0].owner, path, "is missing"
             continue
+        size = found.st_size
+        is_suspect = deep or all(found.st_mtime > claim.checked for claim in listed)
         if not any(claim.size in ("", str(size)) for claim in listed):
             yield listed[0].owner, path, "was modified"
-        elif deep and size > _SMALL:
+        elif is_suspect and size > _SMALL:
             large[path] = size
-        elif deep:
+        elif is_suspect:
             small.append(path)
 
     def modified(batch: list[str]) -> list[str]:
@@ -94,9 +98,9 @@ def damage(site: Path, claims: Claims, *, deep: bool) -> Iterator[tuple[str, str
             for_large.map(modified, ([path] for path in sorted(large, key=large.__getitem__, reverse=True))),
             for_small.map(modified, (small[at : at + _BATCH] for at in range(0, len(small), _BATCH))),
         )
-        found = [path for paths in results for path in paths]
+        differing = [path for paths in results for path in paths]
     finally:
         for_small.shutdown(cancel_futures=True)
         for_large.shutdown(cancel_futures=True)
-    for path in found:
+    for path in differing:
         yield claims[path][0].owner, path, "was modified"

@@ -54,5 +54,5 @@ def _record(wheel: Path) -> Iterator[list[str]]:
 
 def altered(site_packages: Path, wheels: Mapping[str, Path]) -> set[str]:
     """The packages whose files differ from their wheels': another prefix may have edited them."""
-    claims = contents.claims_in((name, _record(wheel)) for name, wheel in wheels.items())
+    claims = contents.claims_in((name, _record(wheel), 0) for name, wheel in wheels.items())
     return {owner for owner, _, _ in contents.damage(site_packages, claims, deep=True)}

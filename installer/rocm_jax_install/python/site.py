@@ -54,6 +54,14 @@ class Distribution:
         listed = map(Requirement, PathDistribution(self.info).requires or ())
         return [each for each in listed if not each.marker or each.marker.evaluate(platform)]
 
+    @property
+    def record_time(self) -> float:
+        """When its RECORD was written, which an installer does last."""
+        try:
+            return (self.info / "RECORD").stat().st_mtime
+        except OSError:
+            return 0
+
     def rows(self) -> list[list[str]]:
         """Its RECORD: path, hash and size of each file."""
         return [row for row in csv.reader(io.StringIO(self._read("RECORD"))) if row]
