@@ -146,7 +146,7 @@ def test_the_launcher_starts_python_inside_whichever_generation_is_active(stack)
     code = "import os, sys; print(sys.prefix, os.environ['RCCL_WARP_SPEED_AUTO'], sys.argv[1], input())"
     command = [stack.prefix / "ide/python", "-c", f"{code}; exit(7)", "a  'b'"]
     stack.install("manifest", "--force", "--no-verify")
-    stack.run("clean", "--keep", "0")
+    stack.run("clean", "--unused-days", "0")
     done = subprocess.run(command, env={}, input="typed", capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (7, f"{stack.prefix}/generations/2/venv 0 a  'b' typed\n")
 
@@ -168,7 +168,7 @@ def test_a_real_jupyter_kernel_survives_an_upgrade_and_clean(site):
     env = {"HOME": str(site.home)}
     subprocess.run([jupyter, "install", "--user", site.prefix / "ide/rocm-jax"], env=env, check=True)
     site.run("manifest", "--force", "--no-verify")
-    site.run("clean", "--keep", "0")
+    site.run("clean", "--unused-days", "0")
     assert not (site.prefix / "generations/1").exists()
     client = [site.prefix / "venv/bin/python", "-c", KERNEL]
     shown = subprocess.run(client, env=env, capture_output=True, text=True)

@@ -60,7 +60,7 @@ def run(site, expected, *, kills, seed, report=lambda outcomes: None):
         outcomes["finished first" if running.returncode == 0 else "old" if active == old else "new"] += 1
         if active == new:
             # So that the next upgrade downloads and builds again.
-            site.run("clean", "--downloads")
+            site.run("clean", "--unused-days=0", "--downloads")
         report(outcomes)
     site.install(release=RELEASES[1])
     assert fingerprint(site) == expected[RELEASES[1]]

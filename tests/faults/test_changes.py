@@ -44,7 +44,7 @@ def test_13_a_checkout_is_kept_and_reported_when_the_pin_moves(trial, site, serv
         in site.install("maxtext", env={"MAXTEXT_BRANCH": commit}).stderr
     )
     assert (site.prefix / "workspace/maxtext/NEWS").exists()
-    site.run("clean", "--downloads")
+    site.run("clean", "--unused-days=0", "--downloads")
     assert subprocess.check_output(["git", "log", "-1", "--format=%s"], cwd=checkout) == b"mine\n"
     trial.finish("maxtext", env={"MAXTEXT_BRANCH": ""})
 

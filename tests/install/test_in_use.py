@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import time
 
@@ -61,7 +62,7 @@ def test_a_job_outlives_an_upgrade_and_a_clean(stack):
     (stack.folder / "go").touch()
     assert job.wait() == 0, job.output
     wait_for(lambda: not marks(stack), "the mark to go")
-    stack.run("clean")
+    stack.run("clean", "--unused-days", 0)
     assert os.listdir(stack.prefix / "generations") == ["2"] and not rocm.exists()
 
 
@@ -122,8 +123,84 @@ def test_an_unfinished_run_holds_its_generation_while_it_has_checkpoints(stack):
     upgrade(stack)
     assert f"unfinished run in {run}" in stack.run("clean").stderr and began.exists()
     shutil.rmtree(run)
-    stack.run("clean")
+    stack.run("clean", "--unused-days", 0)
     assert not began.exists() and not marks(stack)
+
+
+def let_days_pass(site, days):
+    """Move every time that the prefix holds into the past."""
+    link, history = site.prefix / "current", site.prefix / ".history.json"
+    shift, switched = days * 86400 * 10**9, link.lstat().st_mtime_ns
+    for path in link, *site.prefix.glob("generations/*/installed.json"), *site.prefix.glob("**/pyvenv.cfg"):
+        found = path.lstat()
+        os.utime(path, ns=(found.st_atime_ns - shift, found.st_mtime_ns - shift), follow_symlinks=False)
+    if history.exists() and (data := json.loads(history.read_text())).get("switched") == switched:
+        data["switched"] -= shift
+        data["active_until"] = {number: then - days * 86400 for number, then in data["active_until"].items()}
+        history.write_text(json.dumps(data))
+
+
+def left_by_clean(site, *options):
+    site.run("clean", *options)
+    return sorted(map(int, os.listdir(site.prefix / "generations")))
+
+
+def test_a_shell_that_only_sourced_env_sh_survives_a_plain_clean(stack):
+    """The shell's own variables are not in /proc, so it is as unseen as one on another node."""
+    script = '. "$0"; echo up; while [ ! -e "$1" ]; do :; done; python -c "import jax" && hipcc --version'
+    let_days_pass(stack, 100)
+    shell = start(stack, "sh", "-c", script, stack.prefix / "env.sh", stack.folder / "go")
+    shell.send_signal(signal.SIGSTOP)
+    upgrade(stack)
+    cleaned = stack.run("clean", "--json")
+    (recent,) = cleaned.json["recent"]
+    assert not cleaned.json["in_use"] and "Generation 1 stays until" in cleaned.stderr
+    assert recent["kept_until"] == pytest.approx(time.time() + 30 * 86400, abs=600)
+    (stack.folder / "go").touch()
+    shell.send_signal(signal.SIGCONT)
+    assert shell.wait() == 0, shell.output
+    let_days_pass(stack, 29)
+    assert left_by_clean(stack) == [1, 2]
+    let_days_pass(stack, 2)
+    assert left_by_clean(stack) == [2] and len(list(stack.prefix.glob("store/rocm-*"))) == 1
+
+
+def test_the_days_count_from_the_last_switch_away_or_start_of_its_python(stack):
+    for _ in range(3):
+        stack.install("manifest", "--force", "--no-verify")
+    let_days_pass(stack, 20)
+    stack.run("rollback", 2)
+    let_days_pass(stack, 20)
+    os.utime(stack.prefix / "generations/3/venv/pyvenv.cfg")
+    assert left_by_clean(stack) == [2, 3, 4]
+    assert left_by_clean(stack, "--unused-days", 10) == [2, 3]
+    assert left_by_clean(stack, "--force") == [2]
+
+
+@pytest.mark.parametrize("history", ["missing", "damaged", "outdated"])
+def test_after_a_switch_that_was_not_recorded_every_generation_may_have_been_active(stack, history):
+    for _ in range(2):
+        stack.install("manifest", "--force", "--no-verify")
+    let_days_pass(stack, 100)
+    # As an older release rolls back.
+    (stack.prefix / "current").unlink()
+    (stack.prefix / "current").symlink_to("generations/1")
+    if history == "missing":
+        (stack.prefix / ".history.json").unlink()
+    elif history == "damaged":
+        (stack.prefix / ".history.json").write_text("{}")
+    assert left_by_clean(stack) == [1, 2, 3]
+    let_days_pass(stack, 20)
+    stack.run("rollback", 3)
+    let_days_pass(stack, 20)
+    assert left_by_clean(stack) == [1, 3]
+
+
+def test_a_recent_generation_with_a_damaged_record_keeps_the_builds(stack):
+    rocm = (stack.prefix / "rocm").resolve()
+    upgrade(stack)
+    (stack.prefix / "generations/1/installed.json").write_text("{")
+    assert "All builds stay" in stack.run("clean").stderr and rocm.exists()
 
 
 def test_status_shows_changes_and_drift_and_rollback_names_what_it_leaves(site, server):

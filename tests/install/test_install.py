@@ -281,10 +281,10 @@ def test_subsets_list_dry_run_status_rollback_and_clean(site):
 
     (site.prefix / "generations/2/results.csv").write_text("mine")
     assert (
-        site.run("clean", "--dry-run", "--json").json["bytes"] > 0
+        site.run("clean", "--unused-days=0", "--dry-run", "--json").json["bytes"] > 0
         and (site.prefix / "generations/1").exists()
     )
-    assert "holds files of yours" in site.run("clean").stderr
+    assert "holds files of yours" in site.run("clean", "--unused-days=0").stderr
     assert sorted(os.listdir(site.prefix / "generations")) == ["2", "3"]
     assert (
         len(list(site.prefix.glob("store/rccl-*"))) == 1 and len(os.listdir(site.prefix / "checkouts")) == 2

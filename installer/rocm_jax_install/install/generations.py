@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from rocm_jax_install.base import files, process
+from rocm_jax_install.base import console, files, process
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.env import child_env
 from rocm_jax_install.manifests.record import Installed
@@ -17,6 +18,11 @@ from rocm_jax_install.state.prefix import Generation, Prefix
 
 # In the prefix's cache.
 _SHORT_LIVED = ("images", "partial")
+_READ_BY_JOBS = ("images", "kernels-", "pytest-")
+
+DAY = 86400
+# Longer than most clusters let a job run.
+DEFAULT_UNUSED_DAYS = 30
 
 
 def obstacle(prefix: Prefix, generation: Generation) -> str | None:
@@ -78,7 +84,9 @@ class Garbage:
     # Generations that stay because the user put files in them.
     spared: list[Generation]
     # Generations that only their holders keep, by number.
-    held: Mapping[int, Sequence[Holder]] = field(default_factory=dict)
+    held: Mapping[int, Sequence[Holder]]
+    # Generations that stay only because they were used lately: by number, when that was.
+    recent: Mapping[int, float]
 
     def size(self) -> int:
         """The bytes that deleting frees: a file counts once all its hard links go."""
@@ -99,35 +107,57 @@ def _entries_of(generation: Generation) -> Iterator[str]:
     yield generation.rocm.resolve().parent.name
 
 
+def _unneeded_entries(prefix: Prefix, staying: Sequence[Generation]) -> list[Path]:
+    try:
+        needed = {name for generation in staying for name in _entries_of(generation)}
+    except BadInput as problem:
+        console.warn(f"All builds stay, as a generation may need any of them: {problem.summary}")
+        return []
+    return [path for path in sorted(prefix.store.glob("*")) if path.name not in needed]
+
+
 def _downloads(prefix: Prefix, *, everything: bool, jobs_run: bool) -> list[Path]:
-    """Running jobs read the nodes' images and the compiled kernels."""
     if everything and not jobs_run:
         return [prefix.cache]
     paths = [path for path in sorted(prefix.cache.glob("*")) if everything or path.name in _SHORT_LIVED]
-    return [path for path in paths if not (jobs_run and path.name.startswith(("images", "kernels-")))]
+    return [path for path in paths if not (jobs_run and path.name.startswith(_READ_BY_JOBS))]
 
 
 def find_garbage(
-    prefix: Prefix, user: Mapping[str, str], *, keep: int, cache: bool, force: bool = False
+    prefix: Prefix, environ: Mapping[str, str], *, keep: int, unused_days: float, downloads: bool, force: bool
 ) -> Garbage:
-    """What `clean` deletes. Checkouts, logs and a shared cache are never part of it."""
-    active, in_use = prefix.active(), {} if force else holders.find(prefix)
+    """What `clean` deletes. Checkouts, Pythons, logs and a shared cache are never part of it."""
+    active, last_used = prefix.active(), holders.last_used(prefix)
+    in_use = {} if force else holders.find(prefix)
     others = [each for each in prefix.generations() if each != active]
     usable = [each for each in others if not obstacle(prefix, each)]
-    kept = [*usable[max(0, len(usable) - keep) :], *([active] if active else [])]
-    spared = [each for each in others if each not in kept and not each.is_all_ours]
-    held = [each for each in others if each not in (*kept, *spared) and each.number in in_use]
-    needed = {name for generation in (*kept, *spared, *held) for name in _entries_of(generation)}
-    paths = [each.path for each in others if each not in (*kept, *spared, *held)]
+    chosen = usable[max(0, len(usable) - keep) :]
+
+    paths, spared, held, recent = [], [], {}, {}
+    for generation in others:
+        number = generation.number
+        # An install beside a dry run may have made it just now.
+        used = last_used.get(number, time.time())
+        # The file server's clock may be ahead of ours.
+        is_recent = max(0, time.time() - used) < unused_days * DAY
+        if generation in chosen:
+            continue
+        if not generation.is_all_ours:
+            spared.append(generation)
+        elif number in in_use:
+            held[number] = in_use[number]
+        elif generation.complete and is_recent and not force:
+            recent[number] = used
+        else:
+            paths.append(generation.path)
+
     # Before the first generation, the store is all that a failed install has to show for its hours.
-    paths += [path for path in sorted(prefix.store.glob("*")) if active and path.name not in needed]
+    if active:
+        paths += _unneeded_entries(prefix, [each for each in prefix.generations() if each.path not in paths])
     jobs_run = any(each.kind == "job" for listed in in_use.values() for each in listed)
-    paths += [child_env.scratch_path(prefix, user), *_downloads(prefix, everything=cache, jobs_run=jobs_run)]
-    return Garbage(
-        [path for path in paths if path.is_dir() and os.listdir(path)],
-        spared,
-        {each.number: in_use[each.number] for each in held},
-    )
+    paths.append(child_env.scratch_path(prefix, environ))
+    paths += _downloads(prefix, everything=downloads, jobs_run=jobs_run)
+    return Garbage([path for path in paths if path.is_dir() and os.listdir(path)], spared, held, recent)
 
 
 def measure(generation: Generation) -> int | None:

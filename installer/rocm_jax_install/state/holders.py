@@ -120,8 +120,25 @@ def find(prefix: Prefix) -> dict[int, list[Holder]]:
 
 def describe(holders: Sequence[Holder]) -> list[str]:
     """A few lines, even for a job of a thousand ranks."""
-    more = len(holders) - _SHOWN
-    return [console.plain(each.description) for each in holders[:_SHOWN]] + [f"{more} more"] * (more > 0)
+    lines = [console.plain(each.description) for each in holders[:_SHOWN]]
+    if len(holders) > _SHOWN:
+        lines.append(f"{len(holders) - _SHOWN} more")
+    return lines
+
+
+def last_used(prefix: Prefix) -> dict[int, float]:
+    """By generation, the latest sign of use. It stands in for the holders that cannot be seen from here."""
+    signs = {number: [until] for number, until in prefix.active_until().items()}
+    for number, times in signs.items():
+        with contextlib.suppress(OSError):
+            times.append(prefix.generation(number).record_path.stat().st_mtime)
+        # Its Python reads this at each start, on any node. Most file systems note that once a day.
+        with contextlib.suppress(OSError):
+            times.append((prefix.generation(number).venv / "pyvenv.cfg").stat().st_atime)
+    for path, mark in marks.read_all(prefix):
+        if mark.generation in signs and not mark.run:
+            signs[mark.generation].append(time.time() - _age(path))
+    return {number: max(times) for number, times in signs.items()}
 
 
 def forget_stale(prefix: Prefix) -> None:

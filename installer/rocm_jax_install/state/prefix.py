@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Literal
 from rocm_jax_install.base import console, files
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.manifests.record import Installed, Versioned, read_stored
+from rocm_jax_install.state import history
 
 # Each link under the prefix, and what it stands for in the active generation.
 LINKS = {
@@ -251,9 +253,18 @@ class Prefix:
                 hint="Choose a --prefix of letters, digits, '-', '_' and '.'.",
             )
 
+    def active_until(self) -> dict[int, float]:
+        """By number, for the generations that are not active: when each last was, at the latest."""
+        return history.active_until(self.current, [each.number for each in self.generations()])
+
     def switch_to(self, generation: Generation) -> None:
         """One rename makes the generation the active one."""
+        times = self.active_until()
+        leaving = self.current.resolve().name
         files.link_relative(self.current, generation.path)
+        if leaving.isdecimal():
+            times[int(leaving)] = time.time()
+        history.record_switch(self.current, times)
         self.update_links()
 
     def update_links(self) -> None:
