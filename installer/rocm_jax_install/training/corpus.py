@@ -15,6 +15,7 @@ from rocm_jax_install.base import console, files, process
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.env.activation import inside
 from rocm_jax_install.manifests.record import Versioned, read_stored
+from rocm_jax_install.runs.folder import RunFolder
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import models
 
@@ -170,6 +171,7 @@ class Copier:
     def _copy(
         self, folder: Path, request: Table, asked: object, stamp: str, step: console.Step | None = None
     ) -> Table:
+        RunFolder(self.run).refuse_to_replace(str(folder.relative_to(self.run)))
         folder.parent.mkdir(exist_ok=True)
         for unfinished in folder.parent.glob(f"{files.TEMPORARY}*"):
             files.remove(unfinished)

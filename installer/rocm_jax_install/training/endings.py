@@ -10,7 +10,7 @@ from rocm_jax_install.cluster.launchers.base import Launcher
 from rocm_jax_install.cluster.session import Ending, Node, Results
 from rocm_jax_install.logs import explain
 from rocm_jax_install.logs.verdict import Verdict
-from rocm_jax_install.training.attempts import EndingKind
+from rocm_jax_install.runs.records import Ending as EndingKind
 from rocm_jax_install.training.watch import Stopper, Watch
 
 _FINDINGS_SHOWN = 2

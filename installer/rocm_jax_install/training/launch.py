@@ -21,9 +21,10 @@ from rocm_jax_install.logs import explain
 from rocm_jax_install.logs.steps import Step
 from rocm_jax_install.logs.verdict import judge
 from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.runs.folder import RunFolder
+from rocm_jax_install.runs.records import Attempt, Ending
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import attempts, checks, endings, preparation, ranks, run_folder, validation
-from rocm_jax_install.training.attempts import Attempt, EndingKind
+from rocm_jax_install.training import checks, endings, preparation, ranks, run_folder, validation
 from rocm_jax_install.training.preparation import Preparation
 from rocm_jax_install.training.recipe import Recipe, Training, devices_per_node
 from rocm_jax_install.training.watch import OnLine as OnLine
@@ -44,7 +45,7 @@ class TrainingResult:
     seconds: float
     # That of the rank that failed first.
     failed_log: Path | None = None
-    ending: EndingKind = "finished"
+    ending: Ending = "finished"
     # The node that was lost, or that hung.
     blamed: str | None = None
     retry_helps: bool = False
@@ -119,38 +120,6 @@ def _plan_for(run: Preparation, session: Session, held: Launcher) -> tuple[Recip
     return recipe, settings
 
 
-class _Account:
-    """This attempt's entry in attempts.json. Making it moves the files of the one before aside."""
-
-    def __init__(
-        self, folder: Path, nodes: Sequence[Node], started: float, restart: int, resumed_from: int | None
-    ) -> None:
-        self._folder, earlier = folder, attempts.read(folder)
-        for name in ("installed.json", "launch.txt"):
-            run_folder.set_aside(folder / name)
-        moved = {
-            log.name: new.name
-            for log in sorted(folder.glob("rank-*.log"))
-            if (new := run_folder.set_aside(log))
-        }
-        self._earlier = [
-            each.model_copy(update={"logs": [moved.get(log, log) for log in each.logs]}) for each in earlier
-        ]
-        self.entry = Attempt(
-            number=len(earlier) + 1,
-            restart=restart,
-            started=started,
-            nodes=[node.name for node in nodes],
-            logs=[f"rank-{node.rank}.log" for node in nodes],
-            resumed_from=resumed_from,
-        )
-        self.update()
-
-    def update(self, **fields: object) -> None:
-        self.entry = self.entry.model_copy(update=fields)
-        attempts.write(self._folder, [*self._earlier, self.entry])
-
-
 def attempt(
     run: Preparation, held: Launcher, on_line: OnLine | None = None, *, quiet: bool = False, restart: int = 0
 ) -> TrainingResult:
@@ -161,7 +130,20 @@ def attempt(
         nodes = session.nodes
         recipe, settings = _plan_for(run, session, held)
         run_folder.remove_unfinished_checkpoints(folder, recipe.checkpoints)
-        account = _Account(folder, nodes, started, restart, run_folder.latest_step(recipe.checkpoints))
+        account, gpus = RunFolder(folder), nodes[0].facts.gpus or []
+        entry = Attempt(
+            number=len(account.attempts()) + 1,
+            restart=restart,
+            started=started,
+            nodes=[node.name for node in nodes],
+            devices=len(nodes) * (devices_per_node(settings[0]) or 0) or None,
+            gpu=recipe.gpu,
+            architecture=recipe.arch,
+            compute_units=gpus[0].compute_units if gpus else None,
+            logs=[account.log(node.rank).name for node in nodes],
+            resumed_from=run_folder.latest_step(recipe.checkpoints),
+        )
+        account.begin(entry)
         shutil.copyfile(generation.record_path, folder / "installed.json")
 
         def write_launch(rank_settings: Sequence[Settings]) -> None:
@@ -182,7 +164,7 @@ def attempt(
             )
 
         write_launch(settings)
-        logs = [folder / name for name in account.entry.logs]
+        logs = account.logs(entry)
         opened = [stack.enter_context(log.open("w", encoding="utf-8", buffering=1)) for log in logs]
         if not quiet:
             where = hosts.fold(node.name for node in nodes)
@@ -208,7 +190,7 @@ def attempt(
         ended, verdict = time.time(), judge(logs)
         end = endings.conclude(results, verdict, watch, stopper, held, nodes, logs)
         last_step = watch.last and watch.last.step
-        account.update(ended=ended, last_step=last_step, ending=end.kind, reason=end.reason)
+        entry = account.update(ended=ended, last_step=last_step, ending=end.kind, reason=end.reason)
     for finding in verdict.warnings:
         console.warn("\n".join(explain.describe(finding)))
     if end.kind == "stopped" and stopper.signal:
@@ -226,6 +208,6 @@ def attempt(
         end.kind,
         end.node.name if end.node and end.kind in ("node-lost", "hang") else None,
         end.retry_helps,
-        account.entry.resumed_from,
+        entry.resumed_from,
         run_folder.latest_step(recipe.checkpoints),
     )

@@ -17,6 +17,7 @@ from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.cluster.variables import Settings
 from rocm_jax_install.host.gpus import VISIBILITY_VARIABLES
+from rocm_jax_install.runs.folder import RunFolder
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import checks, compilation_cache, corpus, ranks, run_folder, validation
 from rocm_jax_install.training import recipe as recipes
@@ -208,7 +209,7 @@ def prepared(
 ) -> Iterator[Preparation]:
     """Lock the run's folder, refuse what can be refused, and copy what the ranks will read."""
     run = Preparation(generation, replace(training, folder=training.folder.absolute()), choice, user)
-    with run_folder.locked(run.training.folder):
+    with RunFolder(run.training.folder).claimed():
         try:
             run.prepare(writes=True)
         finally:

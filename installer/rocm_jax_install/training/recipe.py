@@ -47,6 +47,8 @@ class Training:
     # Whether a `tokenizer_path` must be there already. A bench fetches its own after the checks.
     needs_tokenizer_now: bool = False
     restarts: int = 0
+    # A measurement keeps nothing of its own, and may restore checkpoints that were made from another folder.
+    benchmark: bool = False
     # Whether to ask MaxText about the options before anything starts.
     validate: bool = True
     # For JAX's compiled programs. None keeps them in `folder`, so that a new run starts cold.

@@ -11,8 +11,9 @@ from rocm_jax_install.base.errors import Failure, Interrupted
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.launchers.base import Launcher, node_timeout
+from rocm_jax_install.runs.folder import RunFolder
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import attempts, launch, preparation, run_folder
+from rocm_jax_install.training import launch, preparation, run_folder
 from rocm_jax_install.training.launch import TrainingResult
 from rocm_jax_install.training.preparation import Preparation
 from rocm_jax_install.training.recipe import Recipe, Training
@@ -63,7 +64,7 @@ class _Restarter:
         self._restart = 0
 
     def finish(self, launcher: Launcher) -> TrainingResult:
-        if launcher.requeued and (earlier := attempts.read(self._run.training.folder)):
+        if launcher.requeued and (earlier := RunFolder(self._run.training.folder).attempts()):
             self._restart = earlier[-1].restart + 1
         while True:
             with launcher.allocate() as held:
@@ -120,14 +121,14 @@ class _Restarter:
             return True
         if not self._restart:
             return result.ending != "time-limit" or bool(result.last_step)
-        before = attempts.read(self._run.training.folder)[-2:-1]
+        before = RunFolder(self._run.training.folder).attempts()[-2:-1]
         reached = max((each.last_step for each in before if each.last_step is not None), default=-1)
         return bool(result.last_step and result.last_step.step > reached)
 
     def _announce(self, result: TrainingResult, avoid: str | None) -> None:
         assert result.failure
         start = "the start" if result.checkpoint is None else f"the checkpoint of step {result.checkpoint}"
-        console.warn(attempts.read(self._run.training.folder)[-1].reason or result.failure.summary)
+        console.warn(RunFolder(self._run.training.folder).attempts()[-1].reason or result.failure.summary)
         without = f", without {avoid}" if avoid else ""
         console.say(f"Restart {self._restart} of {self._run.training.restarts}, from {start}{without}.")
 

@@ -1,12 +1,7 @@
 """A run's folder: its one launcher, what the run began with, and its checkpoints."""
 
-import contextlib
-import itertools
-import os
 import re
-import time
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -135,49 +130,3 @@ def remove_unfinished_checkpoints(folder: Path, checkpoints: Path | None) -> Non
     if checkpoints and checkpoints.is_relative_to(folder):
         for path in checkpoints.glob("*.orbax-checkpoint-tmp*"):
             files.remove(path)
-
-
-def set_aside(path: Path) -> Path | None:
-    """Rename an earlier attempt's file, and return its new path."""
-    if not path.exists():
-        return None
-    names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
-    return path.rename(next(name for name in names if not name.exists()))
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Make the folder, and refuse if another launcher has it. A new folder goes again after bad input."""
-    import filelock
-
-    new = [path for path in (folder, *folder.parents) if not path.exists()]
-    if not files.can_write(folder):
-        raise BadInput(f"Cannot write to {folder}", hint="Choose another --output.")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock, holder = filelock.FileLock(folder / ".lock"), folder / ".lock-holder"
-    try:
-        # Where there is no flock, filelock warns and falls back to the file's existence.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            lock.acquire(timeout=0)
-    except filelock.Timeout:
-        stale = f" If it is gone, delete {lock.lock_file}." * isinstance(lock, filelock.SoftFileLock)
-        raise BadInput(
-            f"Another launch is using {folder}",
-            details=holder.read_text(errors="replace").splitlines() if holder.exists() else (),
-            hint=f"Stop that one first, or choose another --output.{stale}",
-        ) from None
-    try:
-        since = time.strftime("%Y-%m-%d %H:%M:%S")
-        files.write_atomically(holder, f"process {os.getpid()} on {os.uname().nodename}, since {since}\n")
-        yield
-    except BadInput:
-        if new and not (folder / _RECORD).exists():
-            files.remove(folder)
-            for parent in new[1:]:
-                with contextlib.suppress(OSError):
-                    parent.rmdir()
-        raise
-    finally:
-        holder.unlink(missing_ok=True)
-        lock.release()
