@@ -10,8 +10,6 @@ from rocm_jax_install.base import validation
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.files import write_atomically
 
-FORMAT = 1
-
 # pinned: the release says so. index: the package index says so. first-use: what we got the first time.
 DigestSource = Literal["pinned", "index", "first-use", "built"]
 Status = Literal["passed", "failed", "unverified"]
@@ -24,7 +22,8 @@ class Stored(BaseModel):
 
 
 class Versioned(Stored):
-    format: Literal[1] = 1
+    # A kind of file raises this default when its layout changes, and still reads the older ones.
+    format: int = Field(default=1, ge=1)
 
     def write(self, path: Path, mode: int | None = None) -> None:
         write_atomically(path, self.model_dump_json(indent=2) + "\n", mode)
@@ -38,9 +37,10 @@ def read_stored(model: type[_V], path: Path, hint: str | None = None) -> _V:
     try:
         data = json.loads(path.read_bytes())
         found = data.get("format") if isinstance(data, dict) else None
-        if isinstance(found, int) and found > FORMAT:
+        newest = model.model_fields["format"].default
+        if isinstance(found, int) and found > newest:
             raise BadInput(
-                f"{path} has format {found}, from a newer rocm-jax-install; this one reads format {FORMAT}",
+                f"{path} has format {found}, from a newer rocm-jax-install; this one reads format {newest}",
                 hint="Upgrade rocm-jax-install.",
             )
         if found is None:
