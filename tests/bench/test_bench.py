@@ -11,7 +11,7 @@ import pytest
 import cli
 from clusters import Lab, with_gpus
 from rocm_jax_install.bench import cvs_config
-from rocm_jax_install.bench.preparation import rdma_problem
+from rocm_jax_install.bench.gates import rdma_problem
 from sites import Running, Site
 from standins import Server
 
@@ -172,7 +172,7 @@ def test_one_failure_spares_the_other_sweeps(bench, tmp_path):
     found = failures(result)
     assert "error pattern `resource` matched: RESOURCE_EXHAUSTED" in found["oom", "training"]
     assert found["nan", "finite loss"] == "the loss is nan at step 3"
-    assert "ends at step 2 of 14" in found["early-exit", "training"]
+    assert "at step 2 of 14" in found["early-exit", "training"]
     assert ("lost-gpu", "devices") in found
     assert bench.rows == [(fault, "SUCCESS" if fault == "none" else "FAILURE") for fault in faults]
     # Judged again from its folder, it gives the same answers.
@@ -221,7 +221,7 @@ def test_an_interrupted_bench_goes_on(bench, stack, tmp_path):
     ("fault", "limits", "failed"),
     [
         ("", {"max_save_seconds": 11, "max_load_seconds": 7}, "training.checkpoint_save_seconds"),
-        ("no-save", {}, "training"),
+        ("no-save", {}, "checkpoint written"),
         ("no-restore", {}, "first resumed step"),
         ("jump", {}, "loss across resume"),
     ],
@@ -235,7 +235,7 @@ def test_each_checkpoint_check_can_fail(bench, tmp_path, fault, limits, failed):
 
 HUB = """
 import os
-def snapshot_download(repository, local_dir, allow_patterns):
+def snapshot_download(repository, local_dir, allow_patterns, ignore_patterns):
     if repository != "org/open" or os.environ["HF_TOKEN"] != "my-own-secret":
         raise OSError(f"401 for {repository} with {os.environ['HF_TOKEN']}")
     local_dir.mkdir(parents=True)

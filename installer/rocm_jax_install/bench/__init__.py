@@ -1,1 +1,1 @@
-"""Accepts an installation by its numbers: benchmarks, thresholds, reports and MLPerf scores."""
+"""Runs the sweeps of a CVS config or of a model, and hands each run to `report`."""

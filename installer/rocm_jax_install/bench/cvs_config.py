@@ -1,14 +1,13 @@
 """Reads a CVS `jaxmaxtext` config, in either layout, into a suite."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.json_files import read_object
-from rocm_jax_install.bench import sweeps
 from rocm_jax_install.bench.cvs_schema import (
     CONTAINER_ONLY,
     DEFAULT_STEPS,
@@ -24,7 +23,9 @@ from rocm_jax_install.bench.cvs_schema import (
     resolve_placeholders,
     validated,
 )
-from rocm_jax_install.bench.rules import Rules
+from rocm_jax_install.report import sweeps, thresholds
+from rocm_jax_install.report.rules import Rules
+from rocm_jax_install.report.thresholds import Thresholds
 
 # The launcher works these out for each node. CVS overrides them as well.
 _LAUNCHER_VARIABLES = ("NNODES", "NODE_RANK", "JAX_COORDINATOR_IP", "JAX_PROCESS_INDEX")
@@ -34,7 +35,7 @@ _LAUNCHER_VARIABLES = ("NNODES", "NODE_RANK", "JAX_COORDINATOR_IP", "JAX_PROCESS
 class Sweep:
     name: str
     options: Options
-    # "fp8" asks for the GPU's own eight-bit format, unless the options name one.
+    # "fp8" asks for the eight-bit format of the nodes' own GPUs, unless this sweep's options name one.
     precision: str | None = None
 
 
@@ -72,7 +73,20 @@ def load(path: Path, *, to_run: bool = True) -> Suite:
     return _newer(path, data) if "train_params" in data else _older(path, data)
 
 
-def thresholds_path(suite: Suite) -> Path:
+def choose_thresholds(given: Path | None, suite: Suite | None, *, recording: bool) -> Thresholds | None:
+    """The given file, which is always enforced; else the config's, unless a new one is being recorded."""
+    if not (suite and suite.config):
+        return thresholds.load(given) if given else None
+    if recording and not given:
+        console.say(f"The thresholds of {suite.config} are not applied, as --record makes new ones.")
+        return None
+    limits = thresholds.load(given or _thresholds_path(suite))
+    return replace(
+        limits, enforce=bool(given) or suite.enforce, declared=[each.name for each in suite.sweeps]
+    )
+
+
+def _thresholds_path(suite: Suite) -> Path:
     """The file that the config names, or else its one neighbour that is called *threshold.json."""
     assert suite.config
     hint = "Set threshold_json, or pass --thresholds FILE. --record FILE makes one from a good run."
@@ -116,11 +130,8 @@ def _newer(path: Path, data: dict[str, Any]) -> Suite:
         shape = sweeps.parse(name, source=str(path))
         if shape.precision not in (None, "bf16", "fp8"):
             console.warn(f"{path}: `{name}` runs unquantized, as in CVS, which knows BF16 and FP8 only")
-        eight_bits = "fp8" if config.gpu_name.strip().lower().startswith("mi35") else "nanoo_fp8"
-        quantization = (
-            {"quantization": eight_bits if shape.precision == "fp8" else ""} if shape.precision else {}
-        )
-        declared.append(sweep_of(name, shape, quantization | _with_base_found(path, overrides or {})))
+            shape = replace(shape, precision="bf16")
+        declared.append(sweep_of(name, shape, _with_base_found(path, overrides or {})))
     declared = _checked(path, declared, config)
     variables = _variables(config.container.env, params.xla_flags)
     return Suite(
@@ -184,7 +195,8 @@ def _with_base_found(path: Path, options: Options) -> Options:
 def _shared(path: Path, config: Root, data: dict[str, Any], section: str) -> dict[str, Any]:
     ignored = [f"container.{key}" for key in data.get("container", {}) if key != "env"]
     ignored += [f"{section}.{key}" for key in CONTAINER_ONLY if key in data[section]]
-    ignored += ["paths.temp_dir"] * ("temp_dir" in config.paths)
+    if "temp_dir" in config.paths:
+        ignored.append("paths.temp_dir")
     return {
         "config": path,
         "enforce": config.enforce_thresholds,

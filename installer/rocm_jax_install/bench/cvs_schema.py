@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, PositiveInt
 
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.json_files import Block, validate, variable_value, warn_of_unknown_keys
-from rocm_jax_install.bench.rules import Rules
+from rocm_jax_install.report.rules import Rules
 
 DEFAULT_STEPS = 30
 UNSET = re.compile("<changeme>", re.IGNORECASE)
@@ -163,9 +163,7 @@ def refuse_unset(path: Path, data: dict[str, Any]) -> None:
         place for place, text in _texts(data) if UNSET.search(text) and not re.match("|".join(unused), place)
     ]
     if unset:
-        devices = any("nccl" in place.lower() or "ifname" in place.lower() for place in unset)
-        raise BadInput(
-            f"{path} still holds <changeme> in {', '.join(unset)}",
-            hint="Fill in your site's values."
-            + ' A network device left as "" is detected on each node.' * devices,
-        )
+        hint = "Fill in your site's values."
+        if any("nccl" in place.lower() or "ifname" in place.lower() for place in unset):
+            hint += ' A network device left as "" is detected on each node.'
+        raise BadInput(f"{path} still holds <changeme> in {', '.join(unset)}", hint=hint)

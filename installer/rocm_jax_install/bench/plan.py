@@ -8,16 +8,18 @@ from pathlib import Path
 
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.text import read_text
-from rocm_jax_install.bench import cvs_config, sweeps
+from rocm_jax_install.bench import cvs_config
 from rocm_jax_install.bench.cvs_config import Suite, Sweep
 from rocm_jax_install.bench.cvs_schema import DEFAULT_STEPS, Options
-from rocm_jax_install.bench.rules import CheckpointResume, Rules
+from rocm_jax_install.bench.folder import RUNS
 from rocm_jax_install.cluster.hosts import Nodes
+from rocm_jax_install.report import sweeps
+from rocm_jax_install.report.rules import CheckpointResume, Rules
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import models, recipe
 from rocm_jax_install.training.recipe import Training
 
-RUNS = "runs"
+RDMA_CHECK, TOKENIZER = "RDMA check", "tokenizer"
 # CVS sets these itself, whatever the config says.
 _OURS = ("run_name", "base_output_directory")
 _SMOKE_PRECISION = {"dtype": "bfloat16", "weight_dtype": "bfloat16", "quantization": ""}
@@ -50,11 +52,6 @@ class Launch:
     name: str
     training: Training
 
-    @property
-    def steps(self) -> int | None:
-        steps = sweeps.positive_number(str(self.training.overrides.get("steps")))
-        return int(steps) if steps else None
-
     def within(self, folder: Path) -> Training:
         return replace(self.training, folder=folder / self.training.folder)
 
@@ -75,8 +72,20 @@ class Plan:
     def launches(self) -> list[Launch]:
         return [*filter(None, [self.smoke]), *self.sweeps, *(self.checkpoint or ())]
 
+    @property
+    def stages(self) -> list[str]:
+        gates = [RDMA_CHECK] if self.nodes.count > 1 else []
+        if self.tokenizer_folders:
+            gates.append(TOKENIZER)
+        return gates + [launch.name for launch in self.launches]
 
-def make(request: Request, generation: Generation, user: Mapping[str, str]) -> Plan:
+    @property
+    def log_dir(self) -> Path:
+        """Where its folder goes by default."""
+        return Path(self.suite.paths.get("log_dir", "")).expanduser().absolute()
+
+
+def make(request: Request, generation: Generation, env: Mapping[str, str]) -> Plan:
     suite = _from_config(request) if request.config else _from_model(request, generation)
     rules, notes = suite.rules, []
     if suite.ignored:
@@ -87,7 +96,11 @@ def make(request: Request, generation: Generation, user: Mapping[str, str]) -> P
     on_cpu = generation.record().platform == "cpu"
 
     def options_of(sweep: Sweep, extra: Options) -> Options:
-        options = {**suite.options, **sweep.options, **extra}
+        # A sweep's precision beats the quantization that a config gives all its sweeps.
+        shared = {
+            key: value for key, value in suite.options.items() if key != "quantization" or not sweep.precision
+        }
+        options = {**shared, **sweep.options, **extra}
         if suite.config:
             options = {key: value for key, value in options.items() if key not in _OURS}
             options = _without_size(options, on_cpu) if request.tiny else options
@@ -99,7 +112,7 @@ def make(request: Request, generation: Generation, user: Mapping[str, str]) -> P
             folder=Path(RUNS, folder),
             model=request.model,
             overrides={**options_of(sweep, first), **request.overrides, **last},
-            precision=None if suite.config else sweep.precision,
+            precision=None if "quantization" in sweep.options else sweep.precision,
             tiny=request.tiny,
             direct=request.direct,
             variables=variables,
@@ -110,7 +123,7 @@ def make(request: Request, generation: Generation, user: Mapping[str, str]) -> P
 
     every = [{**options_of(sweep, {}), **request.overrides} for sweep in suite.selected]
     real_data = [each for each in every if str(each.get("dataset_type", "synthetic")).lower() != "synthetic"]
-    variables = {**(_hugging_face(suite, user) if real_data else {}), **suite.variables}
+    variables = {**(_hugging_face(suite, env) if real_data else {}), **suite.variables}
     tokenizer_folders = sorted(
         {str(each["tokenizer_path"]) for each in real_data if each.get("tokenizer_path")}
     )
@@ -177,7 +190,9 @@ def _folder_name(sweep: Sweep, suite: Suite) -> str:
 
 def _without_size(options: Options, on_cpu: bool) -> Options:
     """Leaves room for --tiny's own settings, which a config's would beat."""
-    shrunk = recipe.tiny_options(models.Model("")).keys() - {"steps"} | ({"hardware"} if on_cpu else set())
+    shrunk = recipe.tiny_options(models.Model("")).keys() - {"steps"}
+    if on_cpu:
+        shrunk.add("hardware")
     return {
         key: value
         for key, value in options.items()
@@ -200,13 +215,13 @@ def _nodes(suite: Suite, request: Request, notes: list[str]) -> Nodes:
     return nodes
 
 
-def _hugging_face(suite: Suite, user: Mapping[str, str]) -> dict[str, str]:
+def _hugging_face(suite: Suite, env: Mapping[str, str]) -> dict[str, str]:
     variables = {"HF_HOME": suite.paths["models_dir"]} if suite.paths.get("models_dir") else {}
     token_file = Path(os.path.expanduser(suite.paths.get("hf_token_file", "")))
     if token_file.is_file():
         variables["HF_TOKEN"] = read_text(token_file).strip()
-    elif not user.get("HF_TOKEN") and user.get("MAD_SECRETS_HFTOKEN"):
-        variables["HF_TOKEN"] = user["MAD_SECRETS_HFTOKEN"]
+    elif not env.get("HF_TOKEN") and env.get("MAD_SECRETS_HFTOKEN"):
+        variables["HF_TOKEN"] = env["MAD_SECRETS_HFTOKEN"]
     return variables
 
 

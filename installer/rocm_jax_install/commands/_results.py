@@ -9,8 +9,8 @@ from rocm_jax_install.base import console
 from rocm_jax_install.commands._options import Command, json_option
 
 if TYPE_CHECKING:
-    from rocm_jax_install.bench.outputs import Outputs
-    from rocm_jax_install.bench.result import Result
+    from rocm_jax_install.report.outputs import Outputs
+    from rocm_jax_install.report.result import Result
 
 PATH = click.Path(path_type=Path)
 
@@ -47,7 +47,7 @@ def result_options(command: Command) -> Command:
 
 def conclude(result: "Result", folder: Path | None, wanted: "Outputs", as_json: bool) -> int:
     """Print the result, and give the exit code."""
-    from rocm_jax_install.bench import outputs, summary
+    from rocm_jax_install.report import outputs, summary
 
     console.emit(outputs.as_json(result) if as_json else summary.render(result))
     wanted.record_thresholds(result)

@@ -14,7 +14,7 @@ from rocm_jax_install.commands._results import PATH, conclude, result_options
 
 if TYPE_CHECKING:
     from rocm_jax_install.bench.plan import Plan
-    from rocm_jax_install.bench.thresholds import Thresholds
+    from rocm_jax_install.report.thresholds import Thresholds
 
 
 @click.command("bench", short_help="Run training benchmarks, and judge them by thresholds.")
@@ -64,28 +64,37 @@ def command(words: tuple[str, ...], **options: Any) -> int:
       rocm-jax-install bench distributed.json --hosts cluster.json
       rocm-jax-install bench --model llama3.1-8b --sweep BS=4,PRECISION=FP8,SL=8192
     """
-    from rocm_jax_install.bench import life_cycle, outputs, thresholds
+    from rocm_jax_install.bench import cvs_config, folder
     from rocm_jax_install.bench import plan as plans
-    from rocm_jax_install.bench.attempts import Trainer
+    from rocm_jax_install.bench.life_cycle import Bench
+    from rocm_jax_install.bench.trainer import Trainer
     from rocm_jax_install.env.child_env import user_variables
+    from rocm_jax_install.report.outputs import Outputs
+    from rocm_jax_install.training import launch
 
     config, overrides = _split(words, options["model"])
     prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)
-    generation, user, out = prefix.require_active(), user_variables(), options["out"]
+    generation, env, out = prefix.require_active(), user_variables(), options["out"]
     _options.mark_in_use(generation)
     nodes = _nodes.for_generation(nodes, generation)
     flags = {name: options[name] for name in ("tiny", "direct", "smoke", "checkpoint", "hang_timeout")}
     request = plans.Request(config, options["model"], options["sweep"], overrides, nodes, **flags)
-    plan = plans.make(request, generation, user)
-    limits = thresholds.choose(options["thresholds"], plan.suite, recording=options["record"] is not None)
+    plan = plans.make(request, generation, env)
+    limits = cvs_config.choose_thresholds(
+        options["thresholds"], plan.suite, recording=bool(options["record"])
+    )
     if limits:
-        declared = [sweep.name for sweep in plan.suite.sweeps] if config else None
-        limits.require([launch.name for launch in plan.sweeps], declared)
+        limits.require([each.name for each in plan.sweeps])
     perf_csv = options["perf_csv"] or (out and out / "perf.csv")
-    wanted = outputs.Outputs(perf_csv, options["against"], options["record"], options["margin"])
+    wanted = Outputs(perf_csv, options["against"], options["record"], options["margin"])
     for note in plan.notes:
         console.say(note)
-    launches = life_cycle.preview(plan, generation, user, out)
+    # Describing a training also checks it, so whatever `train` would refuse is refused before the first run.
+    unused = plan.log_dir / f"{folder.name_for(plan.suite.model)}-TIME"
+    shown = unused if options["resume"] else out or unused
+    launches = {
+        each.name: launch.describe(generation, each.within(shown), plan.nodes, env) for each in plan.launches
+    }
     if options["sbatch"]:
         console.emit(_nodes.batch_script(plan.nodes, prefix.path, options, list(words)))
         return 0
@@ -93,9 +102,10 @@ def command(words: tuple[str, ...], **options: Any) -> int:
         _show(plan, limits, launches, options["as_json"])
         return 0
     plans.refuse_gpu_job_on_cpu(plan, generation)
-    folder = life_cycle.choose_folder(plan, out, resume=options["resume"])
-    result = life_cycle.Bench(Trainer(plan, generation, user, folder), limits, wanted).run()
-    return conclude(result, folder, wanted, options["as_json"])
+    choose_folder = folder.to_resume if options["resume"] else folder.create
+    out = choose_folder(out, plan.log_dir, plan.suite.model)
+    result = Bench(Trainer(plan, generation, env, out), limits, wanted).run()
+    return conclude(result, out, wanted, options["as_json"])
 
 
 def _split(words: tuple[str, ...], model: str | None) -> tuple[Path | None, dict[str, str]]:
@@ -115,9 +125,7 @@ def _split(words: tuple[str, ...], model: str | None) -> tuple[Path | None, dict
 
 
 def _show(plan: "Plan", limits: "Thresholds | None", launches: dict[str, str], as_json: bool) -> None:
-    from rocm_jax_install.bench.life_cycle import stage_names
-
-    stages, swept = stage_names(plan), [launch.name for launch in plan.sweeps]
+    stages, swept = plan.stages, [launch.name for launch in plan.sweeps]
     if as_json:
         thresholds = limits and str(limits.path)
         console.emit_json(

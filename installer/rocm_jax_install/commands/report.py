@@ -6,6 +6,8 @@ import click
 
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.commands._results import PATH, conclude, result_options
+from rocm_jax_install.host import gpu_models
+from rocm_jax_install.host.gpu_models import GpuModel
 
 
 @click.command("report")
@@ -48,24 +50,38 @@ def command(
     """Judge existing MaxText or Primus logs, and write a report.
 
     Each LOG is one run: a log or a metrics file (plain or gzip, - for stdin), the folder of a `train` run
-    with all its ranks and attempts, or that of a bench. Needs no prefix.
+    with all its ranks and attempts, or that of an earlier result. Needs no prefix.
     Exits with 1 on any FAIL, and if a run has not finished.
     """
-    from rocm_jax_install.bench import cvs_config, from_logs, outputs
-    from rocm_jax_install.bench.result import FILE_NAME
-    from rocm_jax_install.bench.thresholds import choose
+    from rocm_jax_install.bench import cvs_config, folder
+    from rocm_jax_install.report import from_logs, outputs
+    from rocm_jax_install.report.assess import Criteria
+    from rocm_jax_install.report.from_logs import Cluster
 
-    if out and (out / FILE_NAME).exists() and (out / "runs").is_dir():
+    if out and folder.holds_bench(out):
         raise BadInput(f"{out} holds a bench, whose result this would replace", hint="Name another --out.")
     wanted = outputs.Outputs(perf_csv or (out and out / "perf.csv"), against, record, margin)
     suite = cvs_config.load(config, to_run=False) if config else None
-    limits = choose(thresholds, suite, recording=record is not None)
-    setting = from_logs.Setting(suite, limits, gpu, nodes, gpus_per_node)
-    result = from_logs.report(logs, names, setting)
+    limits = cvs_config.choose_thresholds(thresholds, suite, recording=record is not None)
+    criteria, configured = Criteria(thresholds=limits, gated=limits is not None), Cluster()
+    if suite:
+        criteria = Criteria(suite.rules, limits, gated=True)
+        configured = Cluster(
+            gpu_models.by_name(suite.gpu or ""), None if suite.distributed else 1, suite.gpus_per_node
+        )
+    result = from_logs.report(logs, names, criteria, Cluster(_gpu(gpu), nodes, gpus_per_node), configured)
     wanted.add_comparison(result)
-    folder = out or (None if as_json else outputs.new_folder(Path(), "report"))
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
-        outputs.write(folder, result)
-    wanted.add_rows(folder, result, result.sweeps)
-    return conclude(result, folder, wanted, as_json)
+    if not out and not as_json:
+        out = outputs.new_folder(Path(), "report")
+    if out:
+        outputs.write(out, result)
+    wanted.add_rows(out, result, result.sweeps)
+    return conclude(result, out, wanted, as_json)
+
+
+def _gpu(name: str | None) -> GpuModel | None:
+    model = gpu_models.by_name(name or "")
+    if name and not model:
+        known = ", ".join(each.name for each in gpu_models.MODELS)
+        raise BadInput(f"--gpu {name} is not a known GPU", hint=f"Choose from: {known}.")
+    return model

@@ -40,7 +40,7 @@ def command(
     \b
       rocm-jax-install test tests/unit/attention_test.py -k flash -x
     """
-    from rocm_jax_install.bench import outputs
+    from rocm_jax_install.report import outputs
     from rocm_jax_install.unit_tests import maxtext
 
     found = find_prefix(prefix)

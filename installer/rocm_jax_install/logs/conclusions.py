@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from rocm_jax_install.logs import unknown
 from rocm_jax_install.logs.findings import LogFinding, merged, new_finding, quote
+from rocm_jax_install.logs.log import Log
 from rocm_jax_install.logs.scan import LAST_LINES, Scan, Sighting
 from rocm_jax_install.logs.signatures import catalogue
-from rocm_jax_install.logs.sources import Log
 from rocm_jax_install.logs.steps import Moment
 
 _DIVERGED_BY = 5.0
@@ -28,11 +28,18 @@ def conclude(logs: Sequence[Log], planned_steps: int | None) -> list[LogFinding]
     explained = {each.file for each in findings if each.role == "cause" and not each.survived}
     findings = [each for each in findings if each.id != "unknown" or not explained - {each.file}]
     if any(each.role in ("cause", "unknown") and not each.survived for each in findings):
-        findings = [each for each in findings if not catalogue()[each.id].vague]
-    signatures = [catalogue()[each.id] for each in findings if not each.is_warning]
+        findings = [each for each in findings if not each.signature.vague]
+    signatures = [each.signature for each in findings if not each.is_warning]
     if all(each.lasting for each in signatures) and not (trained and signatures):
         findings += _missing_end(logs, facts, planned_steps)
-    return merged([*findings, *_silent_ranks(logs, findings)])
+    findings += _silent_ranks(logs, findings)
+    by_name = {log.name: log for log in logs}
+    return merged(_located(each, by_name[each.file]) for each in findings)
+
+
+def _located(finding: LogFinding, log: Log) -> LogFinding:
+    file, line = log.locate(finding.line)
+    return replace(finding, file=file, line=line)
 
 
 def _in_one_log(log: Log, facts: set[str], started: bool) -> list[LogFinding]:

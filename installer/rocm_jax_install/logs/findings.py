@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from rocm_jax_install.base.console import plain
+from rocm_jax_install.logs.log import Log
 from rocm_jax_install.logs.scan import MOST_REPEATS
 from rocm_jax_install.logs.signatures import Signature, catalogue
-from rocm_jax_install.logs.sources import Log
 from rocm_jax_install.logs.steps import Moment
 
 _LONGEST_EVIDENCE = 400
@@ -49,6 +49,10 @@ class LogFinding:
         return self.role in ("cause", "effect")
 
     @property
+    def signature(self) -> Signature:
+        return catalogue()[self.id]
+
+    @property
     def is_warning(self) -> bool:
         """Whether the run could pass in spite of it."""
         return self.role == "warning" or self.survived
@@ -63,6 +67,8 @@ def new_finding(
     ranks: set[int] | None = None,
 ) -> LogFinding:
     rank = log.rank if rank is None else rank
+    if not ranks:
+        ranks = set() if rank is None else {rank}
     return LogFinding(
         signature.id,
         signature.role,
@@ -72,7 +78,7 @@ def new_finding(
         moment.line,
         "",
         rank,
-        sorted(ranks) if ranks else [] if rank is None else [rank],
+        sorted(ranks),
         phase=moment.phase,
         step=moment.step.step if moment.step else None,
     )
@@ -102,7 +108,7 @@ def merged(findings: Iterable[LogFinding]) -> list[LogFinding]:
 
 def _priority(finding: LogFinding) -> tuple[bool, int, bool, int]:
     """Causes and effects keep the order of the log; symptoms take that of the catalogue."""
-    signature = catalogue()[finding.id]
+    signature = finding.signature
     place = catalogue().signatures.index(signature) if finding.role == "symptom" else 0
     return finding.is_warning, _ORDER.index(finding.role), signature.lead and finding.known, place
 
@@ -113,7 +119,8 @@ def describe(finding: LogFinding) -> list[str]:
     if finding.ranks:
         where.append(name_ranks(finding.ranks))
     if finding.count > max(1, len(finding.ranks)):
-        where.append(f"{'at least ' * (finding.count >= MOST_REPEATS)}{finding.count:,} times")
+        times = f"{finding.count:,} times"
+        where.append(f"at least {times}" if finding.count >= MOST_REPEATS else times)
     if finding.phase:
         where.append(_PHASES[finding.phase])
     if finding.step is not None:
@@ -130,4 +137,4 @@ def name_ranks(ranks: Sequence[int]) -> str:
     starts = [rank for rank in ranks if rank - 1 not in present]
     ends = [rank for rank in ranks if rank + 1 not in present]
     ranges = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
-    return f"rank{'s' * (len(ranks) > 1)} {ranges}"
+    return f"ranks {ranges}" if len(ranks) > 1 else f"rank {ranges}"

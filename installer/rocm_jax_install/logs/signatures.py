@@ -40,6 +40,7 @@ class Signature:
     fatal: bool = True
     lasting: bool = False
     lead: bool = False
+    stop: bool = False
     vague: bool = False
     retry: bool = False
     until: str | None = None

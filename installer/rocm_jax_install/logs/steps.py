@@ -33,6 +33,10 @@ class Evaluation:
     step: int | None
     loss: float
 
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss)
+
 
 Phase = Literal["start-up", "compiling", "training", "saving"]
 

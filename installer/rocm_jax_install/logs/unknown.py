@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from rocm_jax_install.base.console import plain
 from rocm_jax_install.logs.findings import LogFinding, new_finding, quote
+from rocm_jax_install.logs.log import Log
 from rocm_jax_install.logs.origin import origin
 from rocm_jax_install.logs.reading import level_of, split_prefix
 from rocm_jax_install.logs.scan import LAST_LINES, ErrorLine, Scan, Sighting
 from rocm_jax_install.logs.signatures import catalogue
-from rocm_jax_install.logs.sources import Log
 from rocm_jax_install.logs.status_codes import name_for_number
 from rocm_jax_install.logs.steps import Moment
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.cluster.launchers.base import Launcher
 from rocm_jax_install.cluster.session import Ending, Node, Results
-from rocm_jax_install.logs import explain
-from rocm_jax_install.logs.verdict import Verdict
+from rocm_jax_install.logs.findings import describe as describe_finding
 from rocm_jax_install.runs.records import Ending as EndingKind
+from rocm_jax_install.runs.verdict import Verdict
 from rocm_jax_install.training.watch import Stopper, Watch
 
 _FINDINGS_SHOWN = 2
@@ -46,7 +46,7 @@ def _failed(kind: EndingKind, ending: Ending, verdict: Verdict, log: Path, retry
         for each in verdict.findings
         if each.id not in ("no-step", "empty-log", "unfinished") or not ending.code
     ]
-    details = [line for finding in findings[:_FINDINGS_SHOWN] for line in explain.describe(finding)]
+    details = [line for finding in findings[:_FINDINGS_SHOWN] for line in describe_finding(finding)]
     if not findings and ending.fault != "lost":
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - (1 << 14)))

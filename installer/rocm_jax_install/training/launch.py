@@ -17,12 +17,13 @@ from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.launchers.base import Launcher
 from rocm_jax_install.cluster.session import Node, Results, Session, connect, grouped
 from rocm_jax_install.cluster.variables import Setting, Settings
-from rocm_jax_install.logs import explain
+from rocm_jax_install.logs.findings import describe as describe_finding
 from rocm_jax_install.logs.steps import Step
-from rocm_jax_install.logs.verdict import judge
 from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.runs.find import AttemptLogs, open_run
 from rocm_jax_install.runs.folder import RunFolder
 from rocm_jax_install.runs.records import Attempt, Ending
+from rocm_jax_install.runs.verdict import judge_attempt
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import checks, endings, preparation, ranks, run_folder, validation
 from rocm_jax_install.training.preparation import Preparation
@@ -187,12 +188,12 @@ def attempt(
             )
         except Interrupted as stop:
             results, stopper.signal = Results({}, None), stop.signal_number
-        ended, verdict = time.time(), judge(logs)
+        ended, verdict = time.time(), judge_attempt(AttemptLogs(open_run(folder).latest.logs))
         end = endings.conclude(results, verdict, watch, stopper, held, nodes, logs)
         last_step = watch.last and watch.last.step
         entry = account.update(ended=ended, last_step=last_step, ending=end.kind, reason=end.reason)
     for finding in verdict.warnings:
-        console.warn("\n".join(explain.describe(finding)))
+        console.warn("\n".join(describe_finding(finding)))
     if end.kind == "stopped" and stopper.signal:
         raise Interrupted(stopper.signal)
     return TrainingResult(

@@ -3,6 +3,7 @@
 Runs in the environment. Fetches a Hugging Face model's tokenizer, and none of its weights.
 """
 
+import glob
 import importlib
 import sys
 from pathlib import Path
@@ -18,9 +19,11 @@ def present(folder: Path) -> bool:
 def main(repository: str, folder: Path) -> None:
     if present(folder):
         return
+    # The folder may hold a model's config.json, which is not ours to replace.
+    existing = [glob.escape(str(path.relative_to(folder))) for path in folder.rglob("*")]
     try:
         importlib.import_module("huggingface_hub").snapshot_download(
-            repository, local_dir=folder, allow_patterns=FILES
+            repository, local_dir=folder, allow_patterns=FILES, ignore_patterns=existing
         )
     except Exception as error:
         sys.exit(f"{type(error).__name__}: {' '.join(str(error).split())}")

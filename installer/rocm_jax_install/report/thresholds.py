@@ -10,13 +10,12 @@ from typing import Any
 from pydantic import NonNegativeFloat, field_validator, model_validator
 
 from rocm_jax_install.base import console, files
-from rocm_jax_install.base.errors import BadInput, did_you_mean
+from rocm_jax_install.base.errors import BadInput, Failure, did_you_mean
 from rocm_jax_install.base.json_files import Block, read_object, validate, warn_of_unknown_keys
-from rocm_jax_install.bench import metrics as names
-from rocm_jax_install.bench.cvs_config import Suite, thresholds_path
-from rocm_jax_install.bench.metrics import UNITS, Metrics, format_number
-from rocm_jax_install.bench.result import Check, Result
-from rocm_jax_install.bench.sweeps import canonical
+from rocm_jax_install.report import metrics as names
+from rocm_jax_install.report.metrics import UNITS, Metrics, format_number
+from rocm_jax_install.report.result import Check, Result
+from rocm_jax_install.report.sweeps import canonical
 
 # On synthetic data the loss ends near 0, where a few percent are less than its noise.
 _LOSS_SLACK = 0.1
@@ -85,6 +84,8 @@ class Thresholds:
     path: Path
     cells: dict[str, Cell]
     enforce: bool = True
+    # The sweeps of the config that goes with it.
+    declared: Sequence[str] | None = None
 
     @property
     def label(self) -> str:
@@ -94,8 +95,9 @@ class Thresholds:
         """This file's spelling of a sweep's name."""
         return next((name for name in self.cells if canonical(name) == canonical(sweep)), None)
 
-    def require(self, selected: Sequence[str], declared: Sequence[str] | None) -> None:
+    def require(self, selected: Sequence[str]) -> None:
         """Each selected sweep has a cell, and each cell a declared sweep, where a config declares them."""
+        declared = self.declared
         known = {canonical(name) for name in declared or selected}
         strays = [name for name in self.cells if canonical(name) not in known]
         unused = [f"has thresholds for `{name}`, a sweep that does not exist" for name in strays]
@@ -111,19 +113,7 @@ class Thresholds:
             console.warn(f"{self.path} also has thresholds for sweeps that are not here: {'; '.join(strays)}")
 
 
-def choose(given: Path | None, suite: Suite | None, *, recording: bool) -> Thresholds | None:
-    """The given file, which is always enforced; else the config's, unless a new one is being recorded."""
-    if given:
-        return load(given)
-    if not (suite and suite.config):
-        return None
-    if recording:
-        console.say(f"The thresholds of {suite.config} are not applied, as --record makes new ones.")
-        return None
-    return load(thresholds_path(suite), enforce=suite.enforce)
-
-
-def load(path: Path, *, enforce: bool = True) -> Thresholds:
+def load(path: Path) -> Thresholds:
     data = read_object(path)
     if not data:
         raise BadInput(f"{path} holds no thresholds")
@@ -152,10 +142,10 @@ def load(path: Path, *, enforce: bool = True) -> Thresholds:
                 console.warn(
                     f"{path}: the kind `{spec.kind}` never passes. {did_you_mean(spec.kind, _KINDS)}"
                 )
-    return Thresholds(path, cells, enforce)
+    return Thresholds(path, cells)
 
 
-def judge_one(name: str, metrics: Metrics, spec: Spec | None, *, unit: str, enforce: bool = True) -> Check:
+def check_one(name: str, metrics: Metrics, spec: Spec | None, *, unit: str, enforce: bool = True) -> Check:
     """CVS's order: no value is N/A, even when gated; no threshold, or none enforced, is RECORD."""
     value = metrics.get(name)
     check = Check(name=name, status="RECORD", value=value, unit=unit, expected=spec.expected if spec else "")
@@ -170,11 +160,11 @@ def judge_one(name: str, metrics: Metrics, spec: Spec | None, *, unit: str, enfo
     return check
 
 
-def judge(metrics: Metrics, thresholds: Thresholds | None, sweep: str) -> list[Check]:
+def check_all(metrics: Metrics, thresholds: Thresholds | None, sweep: str) -> list[Check]:
     cell = thresholds.cells.get(thresholds.name_of(sweep) or "", {}) if thresholds else {}
     enforce = thresholds is not None and thresholds.enforce
     return [
-        judge_one(name, metrics, cell.get(name), unit=UNITS.get(name, ""), enforce=enforce)
+        check_one(name, metrics, cell.get(name), unit=UNITS.get(name, ""), enforce=enforce)
         for name in {**metrics, **cell}
     ]
 
@@ -202,5 +192,7 @@ def record(path: Path, result: Result, margin_percent: float) -> None:
                     "kind": "min" if name == names.LOSS_DECREASED else "info",
                     "value": round(value, 6),
                 }
+    if path.exists():
+        raise Failure(f"{path} has appeared since this command began, so no thresholds were recorded")
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write_atomically(path, json.dumps(data, indent=2) + "\n")

@@ -3,15 +3,15 @@
 import re
 from xml.etree import ElementTree
 
-from rocm_jax_install.bench.result import Result
-from rocm_jax_install.bench.summary import describe
+from rocm_jax_install.report.result import Result
+from rocm_jax_install.report.summary import describe
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def render(result: Result) -> str:
     root = ElementTree.Element("testsuites", name=result.title)
-    for run in (*result.stages, *result.sweeps):
+    for run in result.runs:
         suite = ElementTree.SubElement(root, "testsuite", name=run.name, time=f"{run.seconds or 0:.3f}")
         if run.skipped:
             case = ElementTree.SubElement(suite, "testcase", classname=run.name, name="run")

@@ -3,9 +3,11 @@
 import re
 from typing import Any, Literal
 
+import hyperscan
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from rocm_jax_install.base.json_files import Block
+from rocm_jax_install.logs.reading import strip_colours
 
 # The signatures that CVS looks for when a config has none of its own.
 DEFAULT_ERROR_PATTERNS = {
@@ -24,7 +26,6 @@ CRASH_PATTERNS = {
     "python crash": r"Traceback \(most recent call last\):|ImportError:|ModuleNotFoundError:"
     "|Fatal Python error:"
 }
-_SIMPLE = re.compile(r"""(?:(?:[\w :=,'"/<>!#@%&|-]|\\[().\[\]]|\.|\\d)(?<!\|)[*+?]?|\|){1,1000}""", re.ASCII)
 
 
 class ScalingBaseline(Block):
@@ -88,24 +89,21 @@ class ErrorPatterns:
     """Finds the first line that shows an error. As in CVS, letter case does not matter."""
 
     def __init__(self, rules: Rules) -> None:
-        patterns = [*(rules.error_patterns or DEFAULT_ERROR_PATTERNS).items(), *CRASH_PATTERNS.items()]
+        named = [*(rules.error_patterns or DEFAULT_ERROR_PATTERNS).items(), *CRASH_PATTERNS.items()]
         self._patterns = [
-            (name, re.compile(text, re.MULTILINE | re.IGNORECASE), _literals(text.lower()))
-            for name, text in patterns
-            if text
+            (name, re.compile(text, re.MULTILINE | re.IGNORECASE)) for name, text in named if text
         ]
-        texts = tuple(text for _, text in patterns if text)
-        # The patterns, if Hyperscan reads each as `re` does. It is a hundred times faster.
-        self.simple = texts if all(map(_SIMPLE.fullmatch, texts)) else None
+        self._sieve = _sieve([pattern.pattern for _, pattern in self._patterns])
 
     def search(self, text: str) -> str | None:
         """The pattern's name and the line that it matched, in one line or a block of them."""
-        lower = text.lower()
-        matches = [
-            (match.start(), name)
-            for name, pattern, literals in self._patterns
-            if (not literals or any(map(lower.__contains__, literals))) and (match := pattern.search(text))
-        ]
+        text = strip_colours(text)
+        if self._sieve:
+            hits: list[int] = []
+            self._sieve.scan(text.encode(errors="replace"), lambda number, *_: hits.append(number))
+            if not hits:
+                return None
+        matches = [(match.start(), name) for name, each in self._patterns if (match := each.search(text))]
         if not matches:
             return None
         position, name = min(matches)
@@ -114,8 +112,13 @@ class ErrorPatterns:
         return f"error pattern `{name}` matched: {line.strip()}"
 
 
-def _literals(pattern: str) -> list[str]:
-    """The alternatives of a pattern that is only words. `in` finds them many times faster than `re`."""
-    if not re.fullmatch(r"(?:[\w :|-]|\\[().])+", pattern):
-        return []
-    return pattern.replace("\\", "").split("|")
+def _sieve(patterns: list[str]) -> hyperscan.Database | None:
+    """Tells a hundred times faster than `re` that a text has no match. None if it cannot read a pattern."""
+    flags = hyperscan.HS_FLAG_CASELESS | hyperscan.HS_FLAG_MULTILINE | hyperscan.HS_FLAG_SINGLEMATCH
+    flags |= hyperscan.HS_FLAG_PREFILTER | hyperscan.HS_FLAG_UTF8
+    database = hyperscan.Database()
+    try:
+        database.compile([each.encode() for each in patterns], ids=list(range(len(patterns))), flags=flags)
+    except hyperscan.error:
+        return None
+    return database

@@ -24,6 +24,10 @@ class Shape:
         text = ",".join(f"{key}={value}" for key, value in parts.items() if value is not None)
         return text.upper() or DEFAULT
 
+    def contradicts(self, other: "Shape") -> bool:
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return any(None not in pair and pair[0] != pair[1] for pair in pairs)
+
 
 def _parts(name: str) -> list[str]:
     return [part for part in re.sub(r"\s", "", name).upper().split(",") if part]

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Literal
 
-from rocm_jax_install.bench import metrics
-from rocm_jax_install.bench.result import Change, Comparison, Result, Run, VersionChange
-from rocm_jax_install.bench.sweeps import canonical
+from rocm_jax_install.report import metrics
+from rocm_jax_install.report.result import Change, Comparison, Result, RunResult, VersionChange
+from rocm_jax_install.report.sweeps import canonical
 
 # +1 where more is faster.
 _DIRECTIONS = {metrics.TOKENS: 1, metrics.TFLOPS: 1, metrics.STEADY_TOKENS: 1, metrics.STEADY_SECONDS: -1}
@@ -46,7 +46,7 @@ def compare(result: Result, earlier: Result, source: Path) -> Comparison:
     return Comparison(earlier=str(source), changes=changes, versions=versions, notes=notes)
 
 
-def _changes(run: Run, before: Run) -> list[Change]:
+def _changes(run: RunResult, before: RunResult) -> list[Change]:
     changes = []
     for name, direction in _DIRECTIONS.items():
         old, new = before.metrics.get(name), run.metrics.get(name)

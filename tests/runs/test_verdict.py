@@ -6,7 +6,8 @@ import pytest
 
 from cli import DATA, run
 from rocm_jax_install.logs.explain import explain_lines
-from rocm_jax_install.logs.verdict import Log, judge
+from rocm_jax_install.runs.find import open_run
+from rocm_jax_install.runs.verdict import judge
 
 START = ["System Information: Jax Version: 0.10.0", "Config param steps: 10"]
 TRACEBACK = ["Traceback (most recent call last):", '  File "train.py", line 7, in main', "    go()"]
@@ -34,7 +35,7 @@ def write(path, lines):
 
 @pytest.fixture
 def verdict(tmp_path):
-    return lambda *lines, **options: judge([write(tmp_path / "run.log", lines)], **options)
+    return lambda *lines: judge(open_run(write(tmp_path / "run.log", lines)))
 
 
 def ids(findings):
@@ -57,10 +58,19 @@ def ids(findings):
         ([FAULT, "Aborted (core dumped)"], "failed", "gpu-fault", True),
         (
             ["slurmstepd: error: *** JOB 7 ON a CANCELLED AT 8 DUE TO TIME LIMIT ***"],
-            "failed",
+            "unfinished",
             "time-limit",
             True,
         ),
+        (
+            ["slurmstepd: error: *** JOB 7 ON a CANCELLED AT 8 DUE TO NODE FAILURE ***"],
+            "failed",
+            "slurm-requeued",
+            True,
+        ),
+        (["Training stopped: Job is preempted.", *steps(5, 6)], "unfinished", "terminated", True),
+        ([*TRACEBACK, "KeyboardInterrupt"], "unfinished", "interrupted", True),
+        ([FAULT, "slurmstepd: error: *** STEP 7.0 ON a CANCELLED AT 8 ***"], "failed", "gpu-fault", True),
         ([NO_MEMORY], "failed", "device-memory-later", False),
         (steps(5, 10, loss="nan"), "failed", "nan-loss", False),
         ([OUT_OF_DATA], "failed", "data-ended", False),
@@ -86,11 +96,6 @@ def test_how_a_run_ends_decides(verdict, ending, status, first, retry_helps):
     assert (found.status, ids(found.findings)[:1]) == (status, [first] if first else [])
     assert (found.retry_helps, found.planned_steps) == (retry_helps, 10)
     assert (found.reason is None) == (status == "passed")
-
-
-def test_the_caller_may_know_the_plan_better(verdict):
-    assert verdict(*steps(5)).status == "passed"
-    assert "step 4 of 5,000" in verdict(*START, *steps(5), planned_steps=5000).reason
 
 
 def test_an_unknown_error_at_start_up_will_come_again(verdict):
@@ -194,12 +199,12 @@ def test_a_folder_is_judged_by_every_rank_of_its_latest_attempt(tmp_path):
     for rank in range(3):
         write(tmp_path / f"rank-{rank}.log", [*START, *steps(10)])
     write(tmp_path / "rank-0.log.1", [*START, *steps(3), FAULT])
-    assert judge([tmp_path]).status == run("explain", "--json", tmp_path).json["status"] == "passed"
+    assert judge(open_run(tmp_path)).status == run("explain", "--json", tmp_path).json["status"] == "passed"
     write(tmp_path / "rank-2.log", [*START, *steps(4)])
-    assert judge([tmp_path]).reason.startswith("rank 2: Not finished: the log ends at step 3 of 10")
+    assert judge(open_run(tmp_path)).reason.startswith("rank 2: Not finished: the log ends at step 3 of 10")
     write(tmp_path / "rank-1.log", [*TRACEBACK, "KeyError: 1"])
     shown = run("explain", "--json", tmp_path, expect=1).json
-    assert (shown["status"], shown["reason"]) == ("failed", judge([tmp_path]).reason)
+    assert (shown["status"], shown["reason"]) == ("failed", judge(open_run(tmp_path)).reason)
     assert shown["reason"].startswith("rank 1: ")
 
 
@@ -209,14 +214,14 @@ def test_the_rank_that_died_comes_before_those_that_missed_it(tmp_path):
             tmp_path / f"rank-{rank}.log",
             [*START, *steps(5), "Segmentation fault" if rank == 77 else BARRIER],
         )
-    first, second = judge([tmp_path]).findings
+    first, second = judge(open_run(tmp_path)).findings
     assert (first.id, first.ranks, second.id, len(second.ranks)) == ("segfault-later", [77], "peer-lost", 255)
 
 
 def test_the_rank_that_went_silent_is_named(tmp_path):
     for rank in range(3):
         write(tmp_path / f"rank-{rank}.log", [*START, *steps(5), *[BARRIER] * (rank != 1)])
-    assert judge([tmp_path]).reason.startswith("rank 1: A rank's log breaks off")
+    assert judge(open_run(tmp_path)).reason.startswith("rank 1: A rank's log breaks off")
 
 
 @pytest.mark.parametrize("later_lines", [0, 100_000])
@@ -227,11 +232,3 @@ def test_a_flood_of_like_lines_hides_neither_the_cause_nor_its_line(verdict, lat
     assert [(each.id, each.line, each.step) for each in found.findings] == [
         ("rocm-library-missing", 60_000, 29_999)
     ]
-
-
-def test_a_caller_gets_the_text_in_the_same_pass(tmp_path):
-    path = write(tmp_path / "run.log", [*START, *steps(5), FAULT])
-    log, text = Log(path), path.read_text()
-    assert "".join(log.blocks()) == text
-    path.unlink()
-    assert ids(judge([log]).findings) == ids(judge([log]).findings) == ["gpu-fault"]

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.text import detect_encoding, spreadsheet_cell
-from rocm_jax_install.bench import metrics, sweeps
-from rocm_jax_install.bench.result import Result, Run
+from rocm_jax_install.report import metrics, sweeps
+from rocm_jax_install.report.result import Result, RunResult
 
 _HEADER = (
     "model,n_gpus,nnodes,gpus_per_node,training_precision,pipeline,args,tags,docker_file,base_docker,"
@@ -42,7 +42,7 @@ def check(path: Path) -> None:
             _layout(path, file.read(_SNIFFED_BYTES))
 
 
-def append(path: Path, result: Result, runs: Sequence[Run]) -> None:
+def append(path: Path, result: Result, runs: Sequence[RunResult]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b", buffering=0) as file:
         fcntl.lockf(file, fcntl.LOCK_EX)
@@ -94,7 +94,7 @@ def _layout(path: Path, start: bytes) -> _Layout | None:
     )
 
 
-def _rows(result: Result, run: Run) -> list[Row]:
+def _rows(result: Result, run: RunResult) -> list[Row]:
     status = {"PASS": "SUCCESS", "SKIPPED": "SKIPPED"}.get(run.status, "FAILURE")
     changes = result.comparison.changes if result.comparison else []
     relative = {change.metric: change.percent / 100 for change in changes if change.sweep == run.name}

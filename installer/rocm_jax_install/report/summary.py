@@ -5,8 +5,8 @@ import datetime
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.text import format_duration, format_table
-from rocm_jax_install.bench.metrics import format_number
-from rocm_jax_install.bench.result import AttemptSummary, Check, Comparison, Result, Run, TimeSpent
+from rocm_jax_install.report.metrics import format_number
+from rocm_jax_install.report.result import AttemptSummary, Check, Comparison, Result, RunResult, TimeSpent
 
 
 def quantity(check: Check) -> str:
@@ -18,9 +18,11 @@ def describe(check: Check) -> str:
     return ", ".join(filter(None, (quantity(check), expected, check.detail)))
 
 
-def facts(run: Run) -> list[str]:
+def facts(run: RunResult) -> list[str]:
     def counted(count: int | None, noun: str) -> str | None:
-        return f"{count:,} {noun}{'s' * (count != 1)}" if count else None
+        if not count:
+            return None
+        return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
     known = (
         run.model,
@@ -38,7 +40,9 @@ ATTEMPT_HEADINGS = ["Attempt", "Started", "Lasted", "First step after", "Steps",
 
 
 def attempt_row(attempt: AttemptSummary) -> list[str]:
-    started, ended, reason = attempt.started, attempt.ended, attempt.reason or ""
+    started, ended, ending = attempt.started, attempt.ended, attempt.reason or attempt.ending
+    if not ending.lower().startswith(attempt.ending):
+        ending = f"{attempt.ending}: {ending}"
     trained = attempt.first_step is not None and attempt.last_step is not None
     return [
         str(attempt.number),
@@ -47,9 +51,7 @@ def attempt_row(attempt: AttemptSummary) -> list[str]:
         "-" if attempt.startup_seconds is None else format_duration(attempt.startup_seconds),
         f"{attempt.first_step:,} to {attempt.last_step:,}" if trained else "none",
         f"{attempt.steps_lost:,}",
-        reason
-        if reason.lower().startswith(attempt.ending)
-        else ": ".join(filter(None, (attempt.ending, reason))),
+        ending,
     ]
 
 
@@ -67,7 +69,7 @@ def time_parts(time: TimeSpent) -> list[tuple[str, str, float]]:
     return [(key, f"{share:.{int(share < 10)}f}% {words}", share) for key, words, share in shares]
 
 
-def _account(run: Run) -> list[str]:
+def _account(run: RunResult) -> list[str]:
     lines = _table([ATTEMPT_HEADINGS, *map(attempt_row, run.attempts)]) if len(run.attempts) > 1 else []
     if run.time:
         parts = "; ".join(words for _, words, _ in time_parts(run.time))
@@ -85,14 +87,14 @@ def tally(result: Result) -> str:
         "N/A": "without a value",
     }
     text = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
-    skipped = sum(run.status == "SKIPPED" for run in result.sweeps)
-    return (text or "no checks") + (
-        f"; {skipped} of {len(result.sweeps)} sweeps did not run" if skipped else ""
-    )
+    text = text or "no checks"
+    if skipped := sum(run.status == "SKIPPED" for run in result.sweeps):
+        text += f"; {skipped} of {len(result.sweeps)} sweeps did not run"
+    return text
 
 
 def render(result: Result) -> str:
-    sections = [_run(run) for run in (*result.stages, *result.sweeps)]
+    sections = [_run(run) for run in result.runs]
     if result.comparison:
         sections.append(_comparison(result.comparison))
     failures = [f"  {run.name}: {check.name}: {describe(check)}" for run, check in result.problems()]
@@ -104,36 +106,34 @@ def _table(rows: list[list[str]]) -> list[str]:
     return [f"  {line}" for line in format_table(rows).split("\n")]
 
 
-def _run(run: Run) -> str:
+def _run(run: RunResult) -> str:
     if run.skipped:
         return f"{run.name}: skipped, {run.skipped}"
     rows = [[check.status, check.name, quantity(check), check.expected, check.detail] for check in run.checks]
     heading = f"{run.name} ({', '.join(facts(run))})" if facts(run) else run.name
-    remarks = [f"  warning: {warning}" for warning in run.warnings] + [f"  log: {run.log}"] * bool(run.log)
+    remarks = [f"  warning: {warning}" for warning in run.warnings]
+    if run.log:
+        remarks.append(f"  log: {run.log}")
     causes = [f"  {line}" for cause in run.causes for line in f"cause: {cause}".split("\n")]
     return "\n".join([heading, *_table(rows), *_account(run), *causes, *remarks])
 
 
 def _comparison(comparison: Comparison) -> str:
     lines = [f"Against {comparison.earlier}"]
-    if comparison.changes:
-        lines += _table(
-            [
-                [
-                    change.verdict,
-                    change.sweep,
-                    change.metric,
-                    f"{format_number(change.before)} -> {format_number(change.after)}",
-                    f"{change.percent:+.1f}%",
-                ]
-                for change in comparison.changes
-            ]
-        )
-    if comparison.versions:
-        lines += _table(
-            [
-                ["changed", change.name, f"{change.before or 'absent'} -> {change.after or 'absent'}"]
-                for change in comparison.versions
-            ]
-        )
+    speeds = [
+        [
+            change.verdict,
+            change.sweep,
+            change.metric,
+            f"{format_number(change.before)} -> {format_number(change.after)}",
+            f"{change.percent:+.1f}%",
+        ]
+        for change in comparison.changes
+    ]
+    versions = [
+        ["changed", change.name, f"{change.before or 'absent'} -> {change.after or 'absent'}"]
+        for change in comparison.versions
+    ]
+    for rows in filter(None, (speeds, versions)):
+        lines += _table(rows)
     return "\n".join(lines + [f"  note: {note}" for note in comparison.notes])

@@ -5,7 +5,6 @@ import gzip
 import html.parser
 import io
 import json
-import random
 import re
 import statistics
 import subprocess
@@ -15,7 +14,6 @@ from xml.etree import ElementTree
 import pytest
 
 from cli import DATA, PROGRAM, environment, run
-from rocm_jax_install.bench.series import Distribution
 
 FILES = DATA / "acceptance"
 DEEPSEEK = FILES / "maxtext" / "tpu_deepseek2_16b_10steps.log"
@@ -57,6 +55,7 @@ def test_real_logs_give_what_the_formulas_give(log):
         for name in ("seconds", "TFLOP/s/device", "Tokens/s/device", "loss")
     )
     percentiles = statistics.quantiles(seconds, n=100, method="inclusive")
+    stretches = [tokens[end - 6 : end] for end in range(len(tokens), 15 if log == DPO else 7, -6)]
     expected = {
         "training.tflops_per_sec_per_gpu": statistics.mean(tflops[-10:]),
         TOKENS: statistics.mean(tokens[-10:]),
@@ -68,7 +67,7 @@ def test_real_logs_give_what_the_formulas_give(log):
         LOSS: losses[-1],
         "training.loss_decreased": 1,
         "training.eval_loss": 0.516 if log == DPO else None,
-        "steady.tokens_per_sec_per_gpu": statistics.median(tokens[10 if log == DPO else 2 :]),
+        "steady.tokens_per_sec_per_gpu": statistics.median(map(statistics.harmonic_mean, stretches)),
     }
     sweep = run("report", log, "--json", "--nodes", 2, "--gpus-per-node", 4).json["sweeps"][0]
     assert {name: sweep["metrics"][name] for name in expected} == pytest.approx(expected)
@@ -343,7 +342,7 @@ def test_secrets_in_a_log_stay_out_of_the_report(tmp_path):
 
 
 def test_a_long_log_streams(tmp_path):
-    """300 MB through a pipe, with more distinct step times than are kept exactly."""
+    """300 MB through a pipe."""
     measure = (
         "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print(r.getrusage(-1).ru_maxrss)"
     )
@@ -360,12 +359,43 @@ def test_a_long_log_streams(tmp_path):
     assert (tmp_path / "report.html").stat().st_size < 2e6
 
 
-def test_percentiles_match_the_standard_library():
-    generator = random.Random(8)
-    for count in range(2, 60):
-        values = [round(generator.expovariate(1), 1) for _ in range(count)]
-        distribution = Distribution()
-        for value in values:
-            distribution.add(value)
-        expected = statistics.quantiles(values, n=100, method="inclusive")
-        assert [distribution.percentile(percent) for percent in range(1, 100)] == pytest.approx(expected)
+def test_steady_figures_follow_the_clock(tmp_path):
+    """MaxText can give one step most of the next one's time. A single stall must not count either."""
+    times = [60, *[0.01, 7.39] * 30]
+    times[40] = 500
+    log = "".join(
+        f"completed step: {step}, seconds: {seconds}, Tokens/s/device: {3700 / seconds:.3f}, loss: 1.000\n"
+        for step, seconds in enumerate(times)
+    )
+    metrics = run("report", write(tmp_path / "run.log", log), "--json").json["metrics"]
+    assert metrics["steady.step_time_seconds"] == pytest.approx(3.7)
+    assert metrics["steady.tokens_per_sec_per_gpu"] == pytest.approx(1000)
+
+
+def test_cvss_error_patterns_fail_only_a_gated_run(tmp_path):
+    log = write(tmp_path / "run.log", "ValueError: a harmless one\n" + steps())
+    assert statuses(run("report", log, "--json").json)["error patterns"] == "RECORD"
+    limits = write(tmp_path / "t.json", {"default": {}})
+    assert (
+        statuses(run("report", log, "--thresholds", limits, "--json", expect=1).json)["error patterns"]
+        == "FAIL"
+    )
+
+
+def test_a_result_stands_until_other_thresholds_are_given(tmp_path):
+    log, out = write(tmp_path / "run.log", steps()), tmp_path / "out"
+    limits = write(tmp_path / "t.json", {"default": {TOKENS: {"kind": "min", "value": 2000}}})
+    first = run("report", log, "--thresholds", limits, "--out", out, "--json", expect=1).json
+    write(limits, {"default": {TOKENS: {"kind": "min", "value": 900}}})
+    log.unlink()
+    again = run("report", out, "--out", out, "--json", expect=1).json
+    assert again["sweeps"] == first["sweeps"] and "data:image/png" in (out / "report.html").read_text()
+    assert statuses(run("report", out, "--thresholds", limits, "--json").json)[TOKENS] == "PASS"
+
+
+@pytest.mark.parametrize("name", ["result.json", "report.html", "junit.xml", "loss-1-run.log.png"])
+def test_a_users_file_in_the_folder_is_never_replaced(tmp_path, name):
+    mine = write(tmp_path / name, {"mine": 1})
+    refused = run("report", write(tmp_path / "run.log", steps()), "--out", tmp_path, expect=2)
+    assert str(mine) in refused.stderr and json.loads(mine.read_text()) == {"mine": 1}
+    assert {path.name for path in tmp_path.iterdir()} == {name, "run.log"}

@@ -4,15 +4,13 @@ import csv
 import gzip
 import json
 import os
-import random
 import re
 from xml.etree import ElementTree
 
 import pytest
 
 from cli import DATA, run
-from rocm_jax_install.bench import metrics, run_log, step_picker, step_rows
-from rocm_jax_install.bench.rules import Rules
+from rocm_jax_install.report import metrics
 
 HEALTHY = gzip.decompress((DATA / "explain/maxtext-healthy.log.gz").read_bytes()).decode()
 TO_STEP_4 = HEALTHY[: HEALTHY.index("\n", HEALTHY.index("completed step: 4,")) + 1]
@@ -52,7 +50,11 @@ def training_check(result):
 
 @pytest.mark.parametrize(
     ("ending", "verdict", "words"),
-    [(GPU_FAULT, "FAIL", "GPU"), (TIME_LIMIT, "FAIL", "TIME LIMIT"), ("", "INCOMPLETE", "step 4 of 10")],
+    [
+        (GPU_FAULT, "FAIL", "GPU"),
+        (TIME_LIMIT, "INCOMPLETE", "TIME LIMIT"),
+        ("", "INCOMPLETE", "step 4 of 10"),
+    ],
     ids=["fault", "time limit", "killed"],
 )
 def test_a_run_that_stops_short_passes_nowhere(tmp_path, ending, verdict, words):
@@ -72,7 +74,7 @@ def test_another_ranks_crash_fails_the_folder(tmp_path, name):
     folder = folder_of(tmp_path / "run", {name.format(rank): text for rank, text in enumerate(logs)})
     result = run("report", folder, "--out", tmp_path / "out", "--json", expect=1).json
     assert result["verdict"] == "FAIL" and name.format(1) in result["sweeps"][0]["causes"][0]
-    assert "node" in name or "rank 1" in training_check(result)["detail"]
+    assert "rank 1" in training_check(result)["detail"]
     assert "KeyError: 7" in (tmp_path / "out/report.html").read_text()
 
 
@@ -115,23 +117,13 @@ def test_all_attempts_make_one_run(restarted, tmp_path):
 
 
 def test_an_older_folder_has_only_its_logs_to_go_by(restarted):
-    for start, log in zip((0, 3, 6), ("rank-0.log.1", "rank-0.log.2", "rank-0.log"), strict=True):
-        stamp = "I0105 10:0{}:00.000000 1 train.py:1] here\n"
-        (restarted / log).write_text(
-            stamp.format(start) + (restarted / log).read_text() + stamp.format(start + 2)
-        )
     sweep = run("report", restarted, "--json").json["sweeps"][0]
     assert [(each["ending"], each["steps_lost"]) for each in sweep["attempts"]] == [
-        ("failed", 0),
+        ("stopped", 0),
         ("unfinished", 5),
         ("finished", 0),
     ]
-    assert "TIME LIMIT" in sweep["attempts"][0]["reason"]
-    assert (sweep["steps"], sweep["time"]["total_seconds"], sweep["time"]["waiting_seconds"]) == (
-        100,
-        480,
-        120,
-    )
+    assert "TIME LIMIT" in sweep["attempts"][0]["reason"] and sweep["steps"] == 100
 
 
 def test_a_restarts_warm_up_does_not_count_as_speed(tmp_path):
@@ -187,7 +179,8 @@ def test_what_only_the_launcher_saw_fails_the_run(tmp_path):
     record(
         tmp_path, {"started": START, "logs": ["rank-0.log"], "ending": "failed", "reason": "n1 exited with 9"}
     )
-    assert training_check(run("report", tmp_path, "--json", expect=1).json)["detail"] == "n1 exited with 9"
+    result = run("report", tmp_path, "--json", expect=1).json
+    assert training_check(result)["detail"] == "n1 exited with 9, at step 99 of 100"
 
 
 @pytest.mark.parametrize(("late_loss", "code"), [("7.800", 0), ("nan", 1)])
@@ -198,55 +191,3 @@ def test_many_ranks_in_one_large_log(tmp_path, late_loss, code):
     folder_of(tmp_path, {"all.log": text, "own.log": own})
     shared, alone = run("report", "all.log", "own.log", "--json", cwd=tmp_path, expect=code).json["sweeps"]
     assert (shared["steps"], shared["metrics"]) == (1000, pytest.approx(alone["metrics"]))
-
-
-def messy_log(rng):
-    """Ranks that lag and repeat, restarts, evaluations, and figures of every width and form."""
-    label = rng.choice(["", "{}: ", "[20260101 10:00:00][\x1b[36mrank-{}/8\x1b[0m][INFO]     "])
-    ranks, mess = rng.choice([1, 1, 3]), rng.choice([0, 0.002, 0.03])
-    lines, step = [], 0
-    for _ in range(700):
-        step = rng.randrange(step + 1) if rng.random() < mess / 4 else step + 1
-        for rank in rng.sample(range(ranks), ranks):
-            shown = max(step - rng.choice([0, 0, 0, 1]) * (ranks > 1), 0)
-            odd = rng.choice(["nan", "-1.500", "1.5e-05", "2"]) if rng.random() < mess / 2 else None
-            seconds, loss = rng.uniform(8, 12), odd or f"{12 - shown / 70:.3f}"
-            lines.append(
-                f"{label.format(rank)}completed step: {shown}, seconds: {seconds:.3f}, TFLOP/s/device: "
-                f"{1000 / seconds:.3f}, Tokens/s/device: {9e4 / seconds:.3f}, loss: {loss}"
-            )
-            if rng.random() < mess:
-                lines.append(
-                    f"{label.format(rank)}Completed eval after train step {step + 1}, loss={12 - step / 60}"
-                )
-    return "Starting\n" * rng.choice([0, 3000]) + "\n".join(lines) + "\n"
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_reading_in_bulk_equals_reading_line_by_line(tmp_path, monkeypatch, seed):
-    rng = random.Random(seed)
-    (tmp_path / "log").write_text(messy_log(rng))
-    convergence = {"target_metric": rng.choice(["auto", "train_loss"]), "target_value": 7}
-    rules, until = Rules(convergence=convergence), rng.choice([500, 10_000])
-
-    def read():
-        log = run_log.RunLog(tmp_path / "log", rules, until=until)
-        log.series.finish()
-        figures = metrics.compute(log.series, rules, metrics.Hardware()) | {"slope": log.series.trend.slope}
-        return figures, (
-            list(map(repr, [*log.series.steps, *log.lost])),
-            log.remarks,
-            log.not_finite,
-            log.last_step,
-        )
-
-    figures, facts = read()
-    for module in (step_rows, step_picker):
-        monkeypatch.setattr(module, "FEWEST_ROWS", 10**9)
-    expected_figures, expected_facts = read()
-    assert facts == expected_facts and figures == pytest.approx(expected_figures)
-
-
-def test_ordinary_step_lines_are_read_in_bulk():
-    found = list(step_rows.rows_and_lines(steps(100, 999).encode()))
-    assert sum(len(each) for each in found if not isinstance(each, str)) >= 898

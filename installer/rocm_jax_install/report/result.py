@@ -1,16 +1,18 @@
 """The result of a bench or a report. This is the schema of result.json and of `--json`."""
 
+import datetime
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field
+from pydantic import BaseModel, Field, InstanceOf, computed_field
 
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.json_files import read_object, validate
 from rocm_jax_install.base.text import MIB
-from rocm_jax_install.bench.metrics import Metrics
-from rocm_jax_install.bench.series import Curve
+from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.report.metrics import Metrics, Trend
+from rocm_jax_install.runs.steps import History
 
 FORMAT = 1
 FILE_NAME = "result.json"
@@ -25,6 +27,11 @@ class Check(BaseModel):
     unit: str = ""
     expected: str = ""
     detail: str = ""
+
+    @property
+    def is_of_metric(self) -> bool:
+        """Only a metric's name has a dot."""
+        return "." in self.name
 
 
 class AttemptSummary(BaseModel):
@@ -63,10 +70,8 @@ class TimeSpent(BaseModel):
         return 100 * self.training_seconds / self.total_seconds if self.total_seconds else 0.0
 
 
-class Run(BaseModel):
+class RunResult(BaseModel):
     """A sweep, or another stage of the life cycle. Paths are relative to the result's folder, or absolute."""
-
-    model_config = ConfigDict(arbitrary_types_allowed=True)
 
     name: str
     skipped: str | None = None
@@ -86,7 +91,8 @@ class Run(BaseModel):
     log: str | None = None
     plot: str | None = None
     excerpt: str = Field(default="", exclude=True)
-    curve: Curve | None = Field(default=None, exclude=True)
+    history: InstanceOf[History] | None = Field(default=None, exclude=True)
+    trend: InstanceOf[Trend] | None = Field(default=None, exclude=True)
     picture: bytes = Field(default=b"", exclude=True)
 
     @computed_field  # type: ignore[prop-decorator]
@@ -123,23 +129,27 @@ class Comparison(BaseModel):
 
 class Result(BaseModel):
     format: int = FORMAT
+    # None in the results of earlier releases.
+    command: Literal["bench", "report"] | None = None
     title: str
-    created: str
+    created: str = Field(
+        default_factory=lambda: datetime.datetime.now().astimezone().isoformat("T", "seconds")
+    )
     complete: bool = True
     machine: str | None = None
     gpu: str | None = None
     architecture: str | None = None
     thresholds: str | None = None
     notes: list[str] = []
-    stages: list[Run] = []
-    sweeps: list[Run] = []
+    stages: list[RunResult] = []
+    sweeps: list[RunResult] = []
     versions: dict[str, str] = {}
     comparison: Comparison | None = None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> Literal["PASS", "FAIL", "INCOMPLETE"]:
-        if any(self.failures()):
+        if any(check.status == "FAIL" for _, check in self.checks()):
             return "FAIL"
         return "PASS" if self.complete and not any(self.problems()) else "INCOMPLETE"
 
@@ -149,15 +159,31 @@ class Result(BaseModel):
         """Those of the first sweep: all that there are, for a single log."""
         return self.sweeps[0].metrics if self.sweeps else {}
 
-    def checks(self) -> Iterator[tuple[Run, Check]]:
-        return ((run, check) for run in (*self.stages, *self.sweeps) for check in run.checks)
+    @property
+    def runs(self) -> list[RunResult]:
+        return [*self.stages, *self.sweeps]
 
-    def failures(self) -> Iterator[tuple[Run, Check]]:
-        return ((run, check) for run, check in self.checks() if check.status == "FAIL")
+    def checks(self) -> Iterator[tuple[RunResult, Check]]:
+        return ((run, check) for run in self.runs for check in run.checks)
 
-    def problems(self) -> Iterator[tuple[Run, Check]]:
+    def problems(self) -> Iterator[tuple[RunResult, Check]]:
         """The checks that stand in the way of a PASS."""
         return ((run, check) for run, check in self.checks() if check.status in ("FAIL", "INCOMPLETE"))
+
+
+def versions_of(installed: Installed) -> dict[str, str]:
+    versions = {
+        "release": installed.release,
+        "host kernel": installed.host.kernel,
+        "host system": installed.host.distribution,
+    }
+    packages = {package.name: package.version for package in installed.packages}
+    for name, part in installed.components.items():
+        described = (part.version, part.commit and part.commit[:12], part.route == "source" and "from source")
+        text = ", ".join(word for word in described if word) or part.route
+        if text != packages.get(name):
+            versions[f"component {name}"] = text
+    return versions | packages
 
 
 def load(source: Path) -> Result:

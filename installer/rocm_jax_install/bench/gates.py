@@ -1,13 +1,13 @@
-"""What comes before any training: the RDMA check and the tokenizer."""
+"""The stages that come before any training: the RDMA check and the tokenizer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from rocm_jax_install.bench.plan import Plan
-from rocm_jax_install.bench.result import Check
 from rocm_jax_install.cluster import hosts, variables
 from rocm_jax_install.cluster.session import Job, Node, connect, grouped
 from rocm_jax_install.env.activation import inside
+from rocm_jax_install.report.result import Check
 from rocm_jax_install.state.prefix import Generation
 
 _FETCH_TOKENIZER = Path(__file__).with_name("on_node") / "fetch_tokenizer.py"
@@ -32,17 +32,18 @@ def rdma_problem(ports: Mapping[str, float], wanted: str) -> str | None:
     if not excludes and (dead := [entry for entry in entries if not live(entry)]):
         return f"{', '.join(dead)} of NCCL_IB_HCA is missing or down"
     usable = {port for port, speed in ports.items() if speed}
-    usable -= {port for entry in entries for port in live(entry)} if excludes else set()
+    if excludes:
+        usable -= {port for entry in entries for port in live(entry)}
     return None if usable else "no RDMA port is up (NCCL_IB_DISABLE=1 uses TCP instead)"
 
 
-def check_rdma(plan: Plan, generation: Generation, user: Mapping[str, str]) -> Check:
+def check_rdma(plan: Plan, generation: Generation, env: Mapping[str, str]) -> Check:
     platform = generation.record().platform
-    with connect(plan.nodes, user, generation) as session:
+    with connect(plan.nodes, env, generation) as session:
         nodes = session.nodes
     settings = [
         variables.values(each)
-        for each in variables.for_nodes(plan.nodes, nodes, user, platform, plan.variables)
+        for each in variables.for_nodes(plan.nodes, nodes, env, platform, plan.variables)
     ]
     if all(each.get("NCCL_IB_DISABLE") == "1" for each in settings):
         return Check(name="RDMA ports", status="RECORD", detail="NCCL_IB_DISABLE=1: the nodes talk over TCP")
@@ -58,7 +59,7 @@ def check_rdma(plan: Plan, generation: Generation, user: Mapping[str, str]) -> C
     return Check(name="RDMA ports", status="PASS", detail=f"up on {hosts.fold(node.name for node in nodes)}")
 
 
-def fetch_tokenizer(plan: Plan, generation: Generation, user: Mapping[str, str]) -> Check:
+def fetch_tokenizer(plan: Plan, generation: Generation, env: Mapping[str, str]) -> Check:
     """The first node goes ahead, so that on a shared file system the others find it there."""
     repository, last_lines = plan.suite.tokenizer, {}
 
@@ -66,33 +67,25 @@ def fetch_tokenizer(plan: Plan, generation: Generation, user: Mapping[str, str])
         if line.strip():
             last_lines[node.rank] = line[:500]
 
-    with connect(plan.nodes, user, generation) as session:
+    with connect(plan.nodes, env, generation) as session:
         settings = variables.for_nodes(
-            plan.nodes, session.nodes, user, generation.record().platform, plan.variables
+            plan.nodes, session.nodes, env, generation.record().platform, plan.variables
         )
 
-        def jobs(nodes: Sequence[Node], folder: str) -> dict[int, Job]:
-            return {
-                node.rank: Job(
-                    inside(
-                        node.generation.env_script,
-                        [
-                            str(node.generation.python),
-                            str(node.scratch / _FETCH_TOKENIZER.name),
-                            repository,
-                            folder,
-                        ],
-                    ),
-                    variables.values(settings[node.rank]),
-                    Path.cwd(),
-                    files={_FETCH_TOKENIZER.name: _FETCH_TOKENIZER.read_bytes()},
-                )
-                for node in nodes
-            }
+        def job(node: Node, folder: str) -> Job:
+            script = node.scratch / _FETCH_TOKENIZER.name
+            command = [str(node.generation.python), str(script), repository, folder]
+            return Job(
+                inside(node.generation.env_script, command),
+                variables.values(settings[node.rank]),
+                Path.cwd(),
+                files={script.name: _FETCH_TOKENIZER.read_bytes()},
+            )
 
         for folder in plan.tokenizer_folders:
             for nodes in filter(None, (session.nodes[:1], session.nodes[1:])):
-                if failed := session.run(jobs(nodes, folder), keep, timeout=_FETCH_SECONDS).first_failure:
+                jobs = {node.rank: job(node, folder) for node in nodes}
+                if failed := session.run(jobs, keep, timeout=_FETCH_SECONDS).first_failure:
                     cause = last_lines.get(failed.node.rank, failed.how)
                     return Check(
                         name="tokenizer", status="FAIL", detail=f"{repository} on {failed.node.name}: {cause}"

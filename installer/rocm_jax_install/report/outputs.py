@@ -9,15 +9,11 @@ from pathlib import Path
 from rocm_jax_install.base import console, files
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.text import format_duration
-from rocm_jax_install.bench import compare, junit, metrics, perf_csv, plots, summary, sweeps, thresholds
-from rocm_jax_install.bench import result as results
-from rocm_jax_install.bench.result import Result
+from rocm_jax_install.report import compare, junit, metrics, perf_csv, plots, summary, sweeps, thresholds
+from rocm_jax_install.report import result as results
+from rocm_jax_install.report.result import Result, RunResult
 
-PAGE = "report.html"
-
-
-def now() -> str:
-    return datetime.datetime.now().astimezone().isoformat(timespec="seconds")
+PAGE, _JUNIT, _PLOTS = "report.html", "junit.xml", "loss-[0-9]*-*.png"
 
 
 def new_folder(parent: Path, name: str) -> Path:
@@ -33,6 +29,23 @@ def new_folder(parent: Path, name: str) -> Path:
         else:
             break
     return folder
+
+
+def earlier_result(folder: Path) -> Result | None:
+    """The result in a folder that we are about to write to. Refuses if we would replace anything else."""
+    hint = "Name another --out."
+    if not files.can_write(folder):
+        raise BadInput(f"Cannot write to {folder}", hint=hint)
+    try:
+        earlier = results.load(folder) if (folder / results.FILE_NAME).exists() else None
+    except BadInput as error:
+        raise BadInput(f"{error.summary}; it would be replaced", hint=hint) from None
+    ours = {results.FILE_NAME, PAGE, _JUNIT, *(run.plot for run in earlier.sweeps)} if earlier else set()
+    for pattern in (results.FILE_NAME, PAGE, _JUNIT, _PLOTS):
+        for path in folder.glob(pattern):
+            if path.name not in ours:
+                raise BadInput(f"{path} is not from `bench` or `report`, and would be replaced", hint=hint)
+    return earlier
 
 
 @dataclass
@@ -55,7 +68,7 @@ class Outputs:
         if self.earlier and self.against:
             result.comparison = compare.compare(result, self.earlier, self.against)
 
-    def add_rows(self, folder: Path | None, result: Result, runs: list[results.Run]) -> None:
+    def add_rows(self, folder: Path | None, result: Result, runs: list[RunResult]) -> None:
         if path := self.perf_csv or (folder and folder / "perf.csv"):
             perf_csv.append(path, result, runs)
 
@@ -74,18 +87,25 @@ def as_json(result: Result) -> str:
 
 
 def write(folder: Path, result: Result) -> None:
+    """The result goes first, as it is what shows the other files to be ours."""
+    earlier = earlier_result(folder)
+    contents: dict[str, bytes] = {}
     for number, run in enumerate(result.sweeps, 1):
-        if run.curve and not run.picture:
-            run.picture = plots.draw(run.name, run.curve, run.metrics)
+        if run.history and not run.picture:
+            run.picture = plots.draw(run, run.history)
+        if run.picture:
             run.plot = f"loss-{number}-{sweeps.slug(run.name)}.png"
-            files.write_atomically(folder / run.plot, run.picture)
-    texts = {
-        "junit.xml": junit.render(result),
-        PAGE: _page(result),
-        results.FILE_NAME: as_json(result) + "\n",
-    }
-    for name, text in texts.items():
-        files.write_atomically(folder / name, text.encode(errors="replace"))
+            contents[run.plot] = run.picture
+    contents[_JUNIT] = junit.render(result).encode(errors="replace")
+    contents[PAGE] = _page(result).encode(errors="replace")
+    folder.mkdir(parents=True, exist_ok=True)
+    earlier_plots = {run.plot for run in earlier.sweeps} if earlier else set()
+    for path in folder.glob(_PLOTS):
+        if path.name in earlier_plots:
+            path.unlink()
+    files.write_atomically(folder / results.FILE_NAME, f"{as_json(result)}\n".encode(errors="replace"))
+    for name, content in contents.items():
+        files.write_atomically(folder / name, content)
 
 
 def _page(result: Result) -> str:

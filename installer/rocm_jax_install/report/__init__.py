@@ -1,0 +1,1 @@
+"""Judges runs by their numbers: metrics, thresholds, comparisons and the files of a report."""
