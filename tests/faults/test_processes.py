@@ -49,6 +49,23 @@ def test_10_a_second_installer_names_the_holder_and_waits(trial, site, server):
     trial.assert_as_clean("rocm")
 
 
+def test_10_a_writer_on_a_node_with_locks_of_its_own_is_waited_for_while_it_lives(trial, site, server):
+    trial.begin()
+    holder = site.prefix / ".lock-holder"
+    holder.write_text("ana on node7, process 41, since 2026-12-30 06:00:00\n")
+    stall = server.fault("therock", "stall", after=1000)
+    waiting = site.start("rocm")
+    waiting.wait_for(lambda: "ana on node7" in waiting.output)
+    assert not stall.reached.is_set()
+    os.utime(holder, (0, 0))
+    waiting.wait_for(stall.reached.is_set)
+    assert f"process {waiting.pid}" in holder.read_text()
+    os.utime(holder, (0, 0))
+    waiting.wait_for(lambda: holder.stat().st_mtime, "a heartbeat")
+    stall.clear()
+    assert waiting.wait() == 0, waiting.output
+
+
 def test_27_an_upgrade_that_fails_at_any_step_leaves_the_old_one_active(trial, site, server):
     trial.begin("all")
     for path in ("Primus.git", "/rocm-sdk-core/", "rocm_sdk_devel-"):

@@ -137,4 +137,4 @@ def test_a_folder_that_is_no_cache_and_a_size_that_is_none_are_refused(tmp_path)
     age(tmp_path, 100, "partial/*")
     assert "is not a cache" in clean(tmp_path, "--max-size", "0", expect=2).stderr and precious.exists()
     assert "not a size" in clean(tmp_path, "--max-size", "lots", expect=2).stderr
-    assert "need --cache" in cli.run("clean", "--max-size", "1GB", expect=2).stderr
+    assert "needs --cache" in cli.run("clean", "--max-size", "1GB", expect=2).stderr

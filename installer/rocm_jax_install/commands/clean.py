@@ -70,7 +70,7 @@ def command(
         clean_cache(absolute(cache), unused_days, max_size, dry_run=dry_run, as_json=as_json)
         return
     if max_size:
-        raise BadInput("--max-size would need --cache DIR")
+        raise BadInput("--max-size needs --cache DIR")
     days = generations.DEFAULT_UNUSED_DAYS if unused_days is None else unused_days
     place = find_prefix(prefix, changes_it=True)
     if not place.state_path.exists():
@@ -115,9 +115,9 @@ def _say_what_stays(garbage: Garbage, days: float) -> None:
     for generation in garbage.spared:
         console.say(f"{generation.path} stays, as it holds files of yours.")
     for number, listed in garbage.held.items():
-        console.say(
-            "\n  ".join([f"Generation {number} stays, as it is in use by:", *holders.describe(listed)])
-        )
+        console.say(f"Generation {number} stays, as it is in use by:")
+        for line in holders.describe(listed):
+            console.say(f"  {line}")
     if garbage.held:
         console.say("Clean again when those have ended, or add --force to delete it under them.")
     for number, used in garbage.recent.items():
