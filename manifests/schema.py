@@ -174,7 +174,7 @@ class Distributions(Table):
 
 
 class Fixups(Table):
-    """Work-arounds for upstream faults. docs/stages.md describes each."""
+    """Work-arounds for upstream faults. docs/manifests.md describes each."""
 
     plugin_names: bool = False
     single_comgr: bool = False

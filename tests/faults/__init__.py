@@ -1,1 +1,1 @@
-"""One test for each fault in docs/reliability.md, named for its row."""
+"""One test for each fault in benchmarks/README.md, named for its row."""
