@@ -135,7 +135,7 @@ def test_second_ctrl_c_does_not_wait_for_the_save(run):
         (["learning_rate=50"], ["failed"], "as it would fail again"),
         (["attention=missing"], ["failed"], "as it would fail again"),
         (["data_ends_at=12", "steps=100"], ["failed"], "The data ran out after 12 of 100 steps"),
-        (["die_at=9"], ["failed", "failed"], "got no further than the one before"),
+        (["die_at=9"], ["killed", "killed"], "got no further than the one before"),
         (["hang_at=9", "--hang-timeout", 3], ["hang", "hang"], "got no further than the one before"),
     ],
 )

@@ -102,7 +102,11 @@ def conclude(
         (verdict.retry_helps or verdict.status == "passed") and bool(failed.code) and not watch.objected
     )
     return _failed(
-        "hang" if failed.fault == "hang" else "failed", failed, verdict, logs[failed.node.rank], retry_helps
+        "hang" if failed.fault == "hang" else "killed" if failed.code == _KILLED else "failed",
+        failed,
+        verdict,
+        logs[failed.node.rank],
+        retry_helps,
     )
 
 

@@ -77,7 +77,7 @@ class _Restarter:
                     avoid = result.blamed if result.blamed and held.has_spare_for(result.blamed) else None
                     self._restart += 1
                     self._announce(result, avoid)
-                    if avoid or result.ending not in ("failed", "hang"):
+                    if avoid or result.ending not in ("failed", "killed", "hang"):
                         break
             try:
                 following = launcher.resubmit(result.blamed, exclude=bool(avoid))
@@ -135,6 +135,6 @@ class _Restarter:
     def _give_up(self, result: TrainingResult, obstacle: str) -> TrainingResult:
         assert result.failure
         result.failure.details += [obstacle] * bool(obstacle)
-        if result.checkpoint is not None or result.ending not in ("failed", "hang"):
+        if result.checkpoint is not None or result.ending not in ("failed", "killed", "hang"):
             result.failure.details.append(_way_on(result.recipe, self._run.training.folder))
         return result
