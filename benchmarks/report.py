@@ -1,4 +1,4 @@
-"""Times `report` on large logs against `grep -c`, with its peak memory: benchmarks/run report [MEGABYTES]
+"""Times `explain` and `report` on large logs of healthy jobs: benchmarks/run report [MEGABYTES [ROUNDS]]
 
 The logs are written to the temporary folder, and read from the page cache. Needs GNU time.
 """
@@ -13,10 +13,8 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-ROUNDS = 5
 ROOT = Path(__file__).resolve().parent.parent
 CONSOLE = ROOT / "tests" / "data" / "explain" / "primus-gpu-job-on-cpu.log.gz"
-GREP = ["grep", "-c", "-F", "-e", "Traceback", "-e", "RESOURCE_EXHAUSTED", "-e", "NCCL WARN"]
 
 
 def write_log(path, size, between=b"", labels=("",)):
@@ -50,6 +48,10 @@ def labelled_ranks(folder, size):
     return write_log(folder / "run.log", size, labels=[f"{rank:3}: " for rank in range(256)])
 
 
+def unlabelled_ranks(folder, size):
+    return write_log(folder / "run.log", size, labels=[""] * 64)
+
+
 def folder_of_ranks(folder, size):
     steps = write_log(folder / "rank-0.log", size // 256)
     for rank in range(1, 256):
@@ -59,42 +61,42 @@ def folder_of_ranks(folder, size):
 
 KINDS = {
     "Primus's coloured console": console,
-    "step lines of one rank": one_rank,
-    "step lines of 256 ranks in one log": labelled_ranks,
+    "256 ranks in one log, labelled": labelled_ranks,
+    "64 ranks in one log, unlabelled": unlabelled_ranks,
     "a folder of 256 ranks' logs": folder_of_ranks,
+    "millions of steps of one rank": one_rank,
 }
 
 
-def timed(command):
-    """The output, the seconds, and the peak memory in MB."""
+def timed(*arguments):
+    """The command's JSON, its seconds on the clock and on the processor, and its peak memory in MB."""
+    command = ["time", "--format=%e %U %S %M", sys.executable, "-m", "rocm_jax_install", *arguments, "--json"]
     env = os.environ | {"PYTHONPATH": str(ROOT / "installer")}
-    done = subprocess.run(["time", "--format=%e %M", *command], env=env, capture_output=True, text=True)
-    seconds, kibibytes = map(float, done.stderr.split()[-2:])
-    return done.stdout, seconds, kibibytes * 1024 / 1e6
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    clock, user, system, kibibytes = map(float, done.stderr.split()[-4:])
+    return json.loads(done.stdout), clock, user + system, kibibytes * 1024 / 1e6
 
 
-def main():
-    size = int(sys.argv[1] if sys.argv[1:] else 1000) * 1_000_000
+def describe(rounds):
+    _, clock, processor, megabytes = zip(*rounds, strict=True)
+    return f"{median(clock):.1f} s ({median(processor):.1f} on the processor), {max(megabytes):.0f} MB"
+
+
+def main(megabytes=1000, rounds=3):
     for name, write in KINDS.items():
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as out:
-            steps = write(Path(folder), size)
+            steps = write(Path(folder), megabytes * 1_000_000)
             logs = sorted(Path(folder).iterdir())
             source = folder if len(logs) > 1 else logs[0]
-            command = [sys.executable, "-m", "rocm_jax_install", "report", source, "--out", out, "--json"]
-            rounds = []
-            for _ in range(ROUNDS):
-                _, floor, _ = timed([*GREP, *logs])
-                output, seconds, megabytes = timed(command)
-                assert json.loads(output)["sweeps"][0]["steps"] == steps, output
-                rounds.append((seconds, floor, seconds / floor, megabytes))
-            seconds, floors, ratios, megabytes = zip(*rounds, strict=True)
+            explained = [timed("explain", source) for _ in range(rounds)]
+            reported = [timed("report", source, "--out", out) for _ in range(rounds)]
+            assert explained[0][0]["last_step"] == steps - 1, explained[0][0]
+            assert reported[0][0]["sweeps"][0]["steps"] == steps, reported[0][0]
             print(
-                f"{name}: {steps:,} steps, {median(seconds):.1f} s, {max(megabytes):.0f} MB; "
-                f"grep {median(floors):.2f} s; "
-                f"ratio {median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})",
+                f"{name}, {steps:,} steps: explain {describe(explained)}; report {describe(reported)}",
                 flush=True,
             )
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

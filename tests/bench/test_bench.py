@@ -1,8 +1,7 @@
-"""`bench`: once with real MaxText, and the life cycle's other paths with a fake trainer on made-up GPUs."""
+"""`bench`: once with real MaxText, and its other paths with the stand-in trainer on made-up GPUs."""
 
 import csv
 import json
-import shutil
 import signal
 from xml.etree import ElementTree
 
@@ -15,7 +14,7 @@ from rocm_jax_install.bench.gates import rdma_problem
 from sites import Running, Site
 from standins import Server
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 CVS = cli.DATA / "acceptance" / "cvs"
 OLDER = CVS / "layout-v1/mi300x_jaxmaxtext_llama-3.3-70b_single.json"
 OLDER_DISTRIBUTED = CVS / "layout-v1/mi355x_jaxmaxtext_llama-3.1-8b_distributed.json"
@@ -84,12 +83,7 @@ def test_real_maxtext_passes_honest_thresholds_and_fails_impossible_ones(cpu_pre
 @pytest.fixture(scope="module")
 def stack(world, tmp_path_factory):
     with Server(world) as server, Site(world, server, tmp_path_factory.mktemp("bench")) as site:
-        site.install("maxtext", "jax", "--no-verify")
-        trainer = site.generation / "maxtext/src/maxtext/trainers/pre_train/train.py"
-        shutil.copyfile(cli.ROOT / "tests/bench_trainer.py", trainer)
-        preset = site.generation / "maxtext/src/maxtext/configs/models/llama2-7b.yml"
-        preset.parent.mkdir(exist_ok=True)
-        preset.touch()
+        site.install("maxtext", "jax", "--no-verify", arch="gfx942,gfx950")
         yield site
 
 
@@ -127,6 +121,7 @@ def bench(stack, tmp_path):
     return Bench(stack, tmp_path)
 
 
+@slow
 @pytest.mark.parametrize(
     "given", [[OLDER], [NEWER, "--thresholds", NEWER_THRESHOLDS]], ids=["older", "newer"]
 )
@@ -149,6 +144,7 @@ def test_cvss_own_configs_run_unchanged(bench, given):
     assert (bf16["metrics"]["training.tokens_per_sec_total"], result["gpu"]) == (8000, "MI300X")
 
 
+@slow
 def test_a_model_needs_no_file_and_can_record_its_thresholds(bench):
     model = ("--model", "jax_maxtext_train_llama-2-7b", "--no-smoke", "steps=12")
     done = bench(*model, "--sweep", "sl=8192, Bs=4, precision=fp8", "--record", "t.json", "--checkpoint")
@@ -166,11 +162,13 @@ def test_a_model_needs_no_file_and_can_record_its_thresholds(bench):
     assert {change["verdict"] for change in again["comparison"]["changes"]} == {"same"}
 
 
+@slow
 def test_one_failure_spares_the_other_sweeps(bench, tmp_path):
-    faults = ["oom", "nan", "early-exit", "lost-gpu", "none"]
-    result = bench.result(write_config(tmp_path, {fault: {"fault": fault} for fault in faults}), expect=1)
+    faults = {"oom": {"oom_at": 3}, "nan": {"nan_at": 3}, "early-exit": {"exit_at": 3}}
+    faults |= {"lost-gpu": {"lost_gpus": 1}, "none": {}}
+    result = bench.result(write_config(tmp_path, faults), expect=1)
     found = failures(result)
-    assert "error pattern `resource` matched: RESOURCE_EXHAUSTED" in found["oom", "training"]
+    assert "was stopped: error pattern" in found["oom", "training"] and "memory" in found["oom", "training"]
     assert found["nan", "finite loss"] == "the loss is nan at step 3"
     assert "at step 2 of 14" in found["early-exit", "training"]
     assert ("lost-gpu", "devices") in found
@@ -180,6 +178,51 @@ def test_one_failure_spares_the_other_sweeps(bench, tmp_path):
     assert [run["status"] for run in again["sweeps"]] == ["FAIL"] * 4 + ["PASS"]
 
 
+def test_a_bench_is_judged_and_its_result_keeps_the_verdict(bench, tmp_path):
+    config = write_config(tmp_path, {"BS=1": {}}, {TOKENS: {"kind": "min", "value": 1001}})
+    result = bench.result(config, expect=1)
+    assert list(failures(result)) == [("BS=1", TOKENS)] and result["metrics"][TOKENS] == 1000
+    assert failures(cli.run("report", bench.out, "--json", expect=1).json) == failures(result)
+    assert "holds a bench" in cli.run("report", bench.out, "--out", bench.out, expect=2).stderr
+
+
+@slow
+def test_resume_repeats_a_run_whose_shell_or_config_file_has_changed(bench, tmp_path):
+    (tmp_path / "site.yml").write_text("base_config: parent.yml\n")
+    (tmp_path / "parent.yml").write_text("base_config: base.yml\nlearning_rate: 0.5\n")
+    config = write_config(tmp_path, {"a": {}}, options={"base_config": "site.yml"})
+    resume, flags = (config, "--resume", "--out", bench.out), {"XLA_FLAGS": "--xla_new=1"}
+    bench.result(config)
+    (bench.out / "runs/sweep-a/notes.txt").write_text("mine")
+    assert "kept from the earlier run" in bench(*resume).stderr
+    assert "XLA_FLAGS changed, so it runs again" in bench(*resume, env=flags).stderr
+    (tmp_path / "parent.yml").write_text("base_config: base.yml\nlearning_rate: 0.25\n")
+    assert "parent.yml changed, so it runs again" in bench(*resume, env=flags).stderr
+    assert len(bench.calls) == 3
+    assert (bench.out / "superseded-runs/sweep-a-1/notes.txt").read_text() == "mine"
+    assert len(cli.run("explain", bench.out, "--json").json["files"]) == 1
+
+
+@slow
+@pytest.mark.parametrize("name", ["runs/smoke/output/weights", "result.json", "junit.xml"])
+@pytest.mark.parametrize("flags", [[], ["--resume"]], ids=["new", "resumed"])
+def test_a_users_folder_is_left_as_it_is(bench, name, flags):
+    (bench.out / name).parent.mkdir(parents=True)
+    (bench.out / name).write_text("mine")
+    before = sorted(bench.out.rglob("*"))
+    bench("--model", "llama2-7b", "--out", bench.out, *flags, expect=2)
+    assert sorted(bench.out.rglob("*")) == before and (bench.out / name).read_text() == "mine"
+
+
+@slow
+@pytest.mark.parametrize(("gpu", "quantization"), [("MI300X", "nanoo_fp8"), ("MI355X", "fp8")])
+def test_fp8_in_a_config_is_the_nodes_own_format(bench, tmp_path, gpu, quantization):
+    config = write_config(tmp_path, {"PRECISION=FP8": {}}, options={"quantization": ""})
+    bench.result(config, wrapper=with_gpus(tmp_path, gpu))
+    assert bench.options("quantization") == [(quantization,)]
+
+
+@slow
 def test_a_failed_smoke_run_gates_the_rest(bench, tmp_path):
     config = write_config(tmp_path, {"a": {}}, smoke={}, error_patterns={"mine": r"^config param steps: \d$"})
     result = bench.result(config, "--checkpoint", expect=1)
@@ -188,9 +231,12 @@ def test_a_failed_smoke_run_gates_the_rest(bench, tmp_path):
     assert len(bench.calls) == 1 and bench.rows == [("a", "SKIPPED")]
 
 
+@slow
 def test_an_interrupted_bench_goes_on(bench, stack, tmp_path):
     config = write_config(
-        tmp_path, {"a": {}, "b": {"fault": "wait"}}, paths={"log_dir": str(tmp_path / "logs")}
+        tmp_path,
+        {"a": {}, "b": {"wait_for": str(tmp_path / "go")}},
+        paths={"log_dir": str(tmp_path / "logs")},
     )
     command = [*bench.wrapper, *cli.PROGRAM, "bench", config, "--prefix", stack.prefix]
     with Running(
@@ -210,24 +256,25 @@ def test_an_interrupted_bench_goes_on(bench, stack, tmp_path):
 
     (tmp_path / "go").touch()
     bench(config, "--resume")
-    assert bench.options("fault") == [(None,), ("wait",), ("wait",)]
+    assert ["wait_for" in call["options"] for call in bench.calls] == [False, True, True]
     assert bench.rows == [("a", "SUCCESS"), ("b", "SUCCESS")]
     # Other settings are another measurement.
     bench(config, "--resume", "--sweep", "A", "steps=12")
     assert bench.options("steps")[3:] == [("12",)]
 
 
+@slow
 @pytest.mark.parametrize(
     ("fault", "limits", "failed"),
     [
-        ("", {"max_save_seconds": 11, "max_load_seconds": 7}, "training.checkpoint_save_seconds"),
-        ("no-save", {}, "checkpoint written"),
-        ("no-restore", {}, "first resumed step"),
-        ("jump", {}, "loss across resume"),
+        ({}, {"max_save_seconds": 11, "max_load_seconds": 7}, "training.checkpoint_save_seconds"),
+        ({"disk_full_at": 0}, {}, "training"),
+        ({"restores": False}, {}, "first resumed step"),
+        ({"loss_jump": 1}, {}, "loss across resume"),
     ],
 )
 def test_each_checkpoint_check_can_fail(bench, tmp_path, fault, limits, failed):
-    rule = {"enabled": True, "smoke_model_overrides": {"fault": fault}, **limits}
+    rule = {"enabled": True, "smoke_model_overrides": fault, **limits}
     result = bench.result(write_config(tmp_path, {"a": {}}, checkpoint_resume=rule), expect=1)
     assert [check for _, check in failures(result)] == [failed]
     assert not list(bench.out.glob("runs/checkpoints-*"))
@@ -243,6 +290,7 @@ def snapshot_download(repository, local_dir, allow_patterns, ignore_patterns):
 """
 
 
+@slow
 @pytest.mark.parametrize("repository", ["org/open", "org/gated"])
 def test_real_data_fetches_the_tokenizer_first(bench, tmp_path, repository):
     (tmp_path / "huggingface_hub.py").write_text(HUB)
@@ -262,8 +310,9 @@ def test_real_data_fetches_the_tokenizer_first(bench, tmp_path, repository):
     assert not any(b"my-own-secret" in path.read_bytes() for path in bench.out.rglob("*.*") if path.is_file())
 
 
+@slow
 def test_two_nodes_over_ssh(bench, stack, tmp_path):
-    sweeps = {"good": {}, "bad": {"fault": "second-node"}}
+    sweeps = {"good": {}, "bad": {"oom_at": 3, "only_rank": 1}}
     bench(write_config(tmp_path, {"good": {}}, gpus_per_node=1), "--out", "one")
     (tmp_path / "lab").mkdir()
     cluster = tmp_path / "cluster.json"
@@ -306,6 +355,7 @@ def test_rdma_ports_are_matched_as_rccl_does(wanted, fine):
     assert (rdma_problem({"mlx5_0:1": 400, "mlx5_1:1": 0, "mlx5_10:1": 400}, wanted) is None) == fine
 
 
+@slow
 def test_a_dry_run_of_a_config_as_people_save_it(bench, tmp_path):
     config = tmp_path / "saved.json"
     text = OLDER_DISTRIBUTED.read_text().replace('"ib_hca": "<changeme>"', '"ib_hca": "rdma0"')
@@ -319,6 +369,7 @@ def test_a_dry_run_of_a_config_as_people_save_it(bench, tmp_path):
     assert not bench.calls
 
 
+@slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -339,6 +390,7 @@ def test_bad_input_is_named_before_anything_runs(bench, arguments, message):
     assert not bench.calls and not list(bench.folder.glob("bench-*"))
 
 
+@slow
 def test_no_setting_of_a_config_vanishes(bench, tmp_path):
     site = tmp_path / "site"
     site.mkdir()

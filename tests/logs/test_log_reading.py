@@ -3,10 +3,14 @@ import gzip
 import pytest
 
 from rocm_jax_install.base.errors import BadInput
-from rocm_jax_install.logs.reading import read_blocks, read_lines, split_prefix
+from rocm_jax_install.logs.reading import read_blocks, split_prefix
 
 LINES = [f"línea {number} " + "x" * (number % 97) for number in range(40_000)]
 TEXT = "\n".join(LINES)
+
+
+def read_lines(path):
+    return "".join(read_blocks(path)).split("\n")[:-1]
 
 
 @pytest.mark.parametrize(

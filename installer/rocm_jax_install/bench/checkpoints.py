@@ -25,33 +25,22 @@ class SharedOutput:
         self._output = trainer.folder / RUNS / f"checkpoints-{os.urandom(3).hex()}"
         self.options = {"base_output_directory": self._output, "run_name": _RUN_NAME}
 
-    def check(self) -> Check:
-        folder = self._output / _RUN_NAME / "checkpoints"
-        names = [path.name for path in folder.glob("*")]
-        if not (self._trainer.plan.nodes.is_local or folder.exists()):
-            # The nodes keep it on a file system that we do not see.
-            names = self._on_nodes(["ls", "-1", str(folder)])
-        if any(map(str.isdecimal, names)):
-            return Check(name="checkpoint written", status="PASS")
-        return Check(name="checkpoint written", status="FAIL", detail=f"there is none under {folder}")
-
     def clean_up(self, rule: CheckpointResume) -> None:
         if rule.delete_ckpt_dir:
             if not self._trainer.plan.nodes.is_local:
-                self._on_nodes(["rm", "-rf", "--", str(self._output)])
+                self._remove_on_nodes()
             files.remove(self._output)
         elif self._output.exists():
             console.say(f"The checkpoints stay in {self._output}")
 
-    def _on_nodes(self, command: list[str]) -> list[str]:
-        lines: list[str] = []
+    def _remove_on_nodes(self) -> None:
+        """They may keep it on a file system that we do not see."""
         try:
             with connect(self._trainer.launcher.nodes, self._trainer.launcher.env, None) as session:
-                jobs = {node.rank: Job(command) for node in session.nodes}
-                session.run(jobs, lambda _node, _stream, line: lines.append(line), together=False)
+                jobs = {node.rank: Job(["rm", "-rf", "--", str(self._output)]) for node in session.nodes}
+                session.run(jobs, lambda _node, _stream, _line: None, together=False)
         except Failure as failure:
             console.warn("; ".join([f"Cannot reach the checkpoints: {failure.summary}", *failure.details]))
-        return lines
 
 
 def _timing(name: str, seconds: float | None, limit: float) -> Check:

@@ -53,10 +53,8 @@ class Suite:
     gpu: str | None = None
     gpus_per_node: int | None = None
     distributed: bool | None = None
-    enforce: bool = True
-    threshold_json: str = ""
     tokenizer: str = ""
-    paths: dict[str, str] = field(default_factory=dict)
+    root: Root = field(default_factory=Root)
     ignored: list[str] = field(default_factory=list)
 
 
@@ -82,7 +80,9 @@ def choose_thresholds(given: Path | None, suite: Suite | None, *, recording: boo
         return None
     limits = thresholds.load(given or _thresholds_path(suite))
     return replace(
-        limits, enforce=bool(given) or suite.enforce, declared=[each.name for each in suite.sweeps]
+        limits,
+        enforce=bool(given) or suite.root.enforce_thresholds,
+        declared=[each.name for each in suite.sweeps],
     )
 
 
@@ -90,10 +90,10 @@ def _thresholds_path(suite: Suite) -> Path:
     """The file that the config names, or else its one neighbour that is called *threshold.json."""
     assert suite.config
     hint = "Set threshold_json, or pass --thresholds FILE. --record FILE makes one from a good run."
-    if UNSET.search(suite.threshold_json):
+    if UNSET.search(suite.root.threshold_json):
         raise BadInput(f"{suite.config}: threshold_json still holds <changeme>", hint=hint)
-    if suite.threshold_json.strip():
-        path = suite.config.parent / Path(suite.threshold_json.strip()).expanduser()
+    if suite.root.threshold_json.strip():
+        path = suite.config.parent / Path(suite.root.threshold_json.strip()).expanduser()
         if not path.exists():
             raise BadInput(f"{suite.config}: threshold_json names {path}, which does not exist", hint=hint)
         return path
@@ -127,7 +127,7 @@ def _newer(path: Path, data: dict[str, Any]) -> Suite:
     params = config.train_params
     declared = []
     for name, overrides in config.sweeps.items():
-        shape = sweeps.parse(name, source=str(path))
+        shape = sweeps.parse(name, str(path))
         if shape.precision not in (None, "bf16", "fp8"):
             console.warn(f"{path}: `{name}` runs unquantized, as in CVS, which knows BF16 and FP8 only")
             shape = replace(shape, precision="bf16")
@@ -147,7 +147,9 @@ def _newer(path: Path, data: dict[str, Any]) -> Suite:
         # Left empty, the ports are detected, and the nodes that are named decide.
         distributed=("NCCL_IB_HCA" in variables or None) if "NCCL_IB_HCA" in config.container.env else False,
         tokenizer=params.hf_model_id,
-        **_shared(path, config, data, "train_params"),
+        config=path,
+        root=config,
+        ignored=_ignored(data, "train_params"),
     )
 
 
@@ -182,7 +184,9 @@ def _older(path: Path, data: dict[str, Any]) -> Suite:
         gpus_per_node=training.gpus_per_node,
         distributed=training.distributed,
         tokenizer=training.tokenizer.get("hf_model_id", ""),
-        **_shared(path, config, data, "training"),
+        config=path,
+        root=config,
+        ignored=_ignored(data, "training"),
     )
 
 
@@ -192,18 +196,12 @@ def _with_base_found(path: Path, options: Options) -> Options:
     return options | {"base_config": str(beside)} if os.path.isfile(beside) else options
 
 
-def _shared(path: Path, config: Root, data: dict[str, Any], section: str) -> dict[str, Any]:
+def _ignored(data: dict[str, Any], section: str) -> list[str]:
     ignored = [f"container.{key}" for key in data.get("container", {}) if key != "env"]
     ignored += [f"{section}.{key}" for key in CONTAINER_ONLY if key in data[section]]
-    if "temp_dir" in config.paths:
+    if "temp_dir" in data.get("paths", {}):
         ignored.append("paths.temp_dir")
-    return {
-        "config": path,
-        "enforce": config.enforce_thresholds,
-        "threshold_json": config.threshold_json,
-        "paths": config.paths,
-        "ignored": ignored,
-    }
+    return ignored
 
 
 def _checked(path: Path, declared: list[Sweep], rules: Rules) -> list[Sweep]:

@@ -1,15 +1,15 @@
 """CVS's life cycle: RDMA, tokenizer, smoke run, each sweep, checkpoints."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import Failure, Interrupted
 from rocm_jax_install.bench import checkpoints, gates
 from rocm_jax_install.bench.folder import FINISHED
-from rocm_jax_install.bench.plan import RDMA_CHECK, TOKENIZER, Launch, Plan
+from rocm_jax_install.bench.plan import RDMA_CHECK, TOKENIZER, Launch
 from rocm_jax_install.bench.trainer import Trainer
 from rocm_jax_install.cluster import hosts
+from rocm_jax_install.cluster.session import Session, connect
 from rocm_jax_install.host import gpu_models
 from rocm_jax_install.report import assess, metrics, outputs, sweeps
 from rocm_jax_install.report.assess import Criteria, Evidence
@@ -17,8 +17,6 @@ from rocm_jax_install.report.outputs import Outputs
 from rocm_jax_install.report.result import Check, Result, RunResult, versions_of
 from rocm_jax_install.report.rules import Rules, ScalingBaseline
 from rocm_jax_install.report.thresholds import Thresholds
-from rocm_jax_install.runs.find import Run
-from rocm_jax_install.state.prefix import Generation
 
 _NOT_REACHED = "the bench ended before it"
 
@@ -33,6 +31,7 @@ class Bench:
     def __init__(self, trainer: Trainer, limits: Thresholds | None, wanted: Outputs) -> None:
         self._trainer, self._limits, self._wanted = trainer, limits, wanted
         self._plan, self._folder = trainer.plan, trainer.folder
+        self._kept = {launch.name: run for launch in self._plan.launches if (run := trainer.kept(launch))}
         swept, model = [launch.name for launch in self._plan.sweeps], self._plan.suite.model
         self.result = Result(
             command="bench",
@@ -76,23 +75,23 @@ class Bench:
             if name in self._plan.stages and self._gate(name, check).status == "FAIL":
                 return name
         if smoke := self._plan.smoke:
-            outcome, _ = self._train(smoke, self._trainer.kept(smoke))
+            outcome, _ = self._train(smoke)
             if self._keep(self.result.stages, outcome).status != "PASS":
                 return smoke.name
         return None
 
-    def _gate(self, name: str, check: Callable[[Plan, Generation, Mapping[str, str]], Check]) -> RunResult:
+    def _gate(self, name: str, check: Callable[[Trainer, Session], Check]) -> RunResult:
         self._announce(name)
         try:
             launcher = self._trainer.launcher
-            found = check(replace(self._plan, nodes=launcher.nodes), self._trainer.generation, launcher.env)
+            with connect(launcher.nodes, launcher.env, self._trainer.generation) as session:
+                found = check(self._trainer, session)
         except Failure as failure:
             found = _failed("nodes", failure)
         return self._keep(self.result.stages, RunResult(name=name, checks=[found]))
 
     def _sweep(self, launch: Launch) -> None:
-        kept = self._trainer.kept(launch)
-        outcome, evidence = self._train(launch, kept)
+        outcome, evidence = self._train(launch)
         if evidence:
             gpu, meant = evidence.gpu, gpu_models.by_name(self._plan.suite.gpu or "")
             outcome.precision = (
@@ -106,7 +105,7 @@ class Bench:
             if gpu and meant and gpu != meant:
                 outcome.warnings.append(f"the config is for {meant.name}, and this ran on {gpu.name}")
         self._keep(self.result.sweeps, outcome)
-        if not kept:
+        if launch.name not in self._kept:
             self._wanted.add_rows(self._folder, self.result, [outcome])
 
     def _rules_for(self, name: str, nodes: int | None) -> Rules:
@@ -124,34 +123,34 @@ class Bench:
 
     def _checkpoints(self, save: Launch, resume: Launch) -> None:
         rule = self._plan.suite.rules.checkpoint_resume
-        kept_save, kept_resume = self._trainer.kept(save), self._trainer.kept(resume)
-        if not (kept_save and kept_resume):
+        are_kept = save.name in self._kept and resume.name in self._kept
+        if not are_kept:
             # The checkpoint that joined the two is gone, so neither can stand alone.
-            kept_save = kept_resume = None
+            self._kept.pop(save.name, None)
+            self._kept.pop(resume.name, None)
             self._trainer.set_aside(resume)
         output = checkpoints.SharedOutput(self._trainer)
         try:
-            saved, saving = self._train(save, kept_save, output.options)
-            if saving and saved.status == "PASS" and not kept_save:
-                saved.checks.append(output.check())
+            saved, saving = self._train(save, output.options)
             if not saving or saved.status != "PASS":
                 self._keep(self.result.stages, saved)
                 self._keep(self.result.stages, RunResult(name=resume.name, skipped=f"the {save.name} failed"))
                 return
             self._keep_with(saved, checkpoints.save_checks(saving, rule))
-            resumed, resuming = self._train(resume, kept_resume, output.options)
+            resumed, resuming = self._train(resume, output.options)
             if resuming and resumed.status == "PASS":
                 self._keep_with(resumed, checkpoints.resume_checks(saving, resuming, rule))
             else:
                 self._keep(self.result.stages, resumed)
         finally:
-            if not kept_save:
+            if not are_kept:
                 output.clean_up(rule)
 
     def _train(
-        self, launch: Launch, kept: Run | None, extra: Mapping[str, object] | None = None
+        self, launch: Launch, extra: Mapping[str, object] | None = None
     ) -> tuple[RunResult, Evidence | None]:
         """Train, unless a run was kept, and say whether it went through. No evidence: it never started."""
+        kept = self._kept.get(launch.name)
         self._announce(launch.name, ": kept from the earlier run" if kept else "")
         settings = self._trainer.settings(launch)
         try:

@@ -82,7 +82,7 @@ class Plan:
     @property
     def log_dir(self) -> Path:
         """Where its folder goes by default."""
-        return Path(self.suite.paths.get("log_dir", "")).expanduser().absolute()
+        return Path(self.suite.root.paths.get("log_dir", "")).expanduser().absolute()
 
 
 def make(request: Request, generation: Generation, env: Mapping[str, str]) -> Plan:
@@ -170,7 +170,7 @@ def _from_model(request: Request, generation: Generation) -> Suite:
     model, config, implied = recipe.subject(generation, Training(Path(), request.model))
     chosen: dict[str, Sweep] = {}
     for text in request.sweeps or [sweeps.DEFAULT]:
-        shape = sweeps.parse_typed(text)
+        shape = sweeps.parse(text, "--sweep", strict=True)
         shape = replace(shape, precision=shape.precision or implied)
         chosen[shape.name] = cvs_config.sweep_of(shape.name, shape, {})
     return Suite(
@@ -216,8 +216,8 @@ def _nodes(suite: Suite, request: Request, notes: list[str]) -> Nodes:
 
 
 def _hugging_face(suite: Suite, env: Mapping[str, str]) -> dict[str, str]:
-    variables = {"HF_HOME": suite.paths["models_dir"]} if suite.paths.get("models_dir") else {}
-    token_file = Path(os.path.expanduser(suite.paths.get("hf_token_file", "")))
+    variables = {"HF_HOME": suite.root.paths["models_dir"]} if suite.root.paths.get("models_dir") else {}
+    token_file = Path(os.path.expanduser(suite.root.paths.get("hf_token_file", "")))
     if token_file.is_file():
         variables["HF_TOKEN"] = read_text(token_file).strip()
     elif not env.get("HF_TOKEN") and env.get("MAD_SECRETS_HFTOKEN"):

@@ -70,6 +70,7 @@ def command(words: tuple[str, ...], **options: Any) -> int:
     from rocm_jax_install.bench.trainer import Trainer
     from rocm_jax_install.env.child_env import user_variables
     from rocm_jax_install.report.outputs import Outputs
+    from rocm_jax_install.runs import lock
     from rocm_jax_install.training import launch
 
     config, overrides = _split(words, options["model"])
@@ -104,7 +105,8 @@ def command(words: tuple[str, ...], **options: Any) -> int:
     plans.refuse_gpu_job_on_cpu(plan, generation)
     choose_folder = folder.to_resume if options["resume"] else folder.create
     out = choose_folder(out, plan.log_dir, plan.suite.model)
-    result = Bench(Trainer(plan, generation, env, out), limits, wanted).run()
+    with lock.held(out / ".lock"):
+        result = Bench(Trainer(plan, generation, env, out), limits, wanted).run()
     return conclude(result, out, wanted, options["as_json"])
 
 

@@ -54,7 +54,7 @@ def interfaces(machine: Machine) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class _Choice:
+class DeviceChoice:
     """RCCL's list syntax: name prefixes, each with an optional :port; ^ excludes and = matches exactly."""
 
     entries: Sequence[str]
@@ -62,7 +62,7 @@ class _Choice:
     exact: bool
 
     @classmethod
-    def parse(cls, text: str) -> "_Choice":
+    def parse(cls, text: str) -> "DeviceChoice":
         entries = [entry for entry in text.lstrip("^=").split(",") if entry]
         return cls(entries, text.startswith("^"), text.removeprefix("^").startswith("="))
 
@@ -76,7 +76,7 @@ class _Choice:
 
 def check_rdma(machine: Machine) -> Iterator[Finding]:
     ports = rdma_ports(machine)
-    choice = _Choice.parse(machine.env.get("NCCL_IB_HCA", ""))
+    choice = DeviceChoice.parse(machine.env.get("NCCL_IB_HCA", ""))
     chosen = [port for port in ports if choice.takes(port.device, port.number)]
     working = [port for port in chosen if port.is_up]
     up = sorted({port.device for port in ports if port.is_up})
@@ -158,7 +158,7 @@ def _check_verbs(machine: Machine) -> Iterator[Finding]:
 
 
 def check_interface(machine: Machine) -> Iterator[Finding]:
-    choice = _Choice.parse(machine.env.get("NCCL_SOCKET_IFNAME", ""))
+    choice = DeviceChoice.parse(machine.env.get("NCCL_SOCKET_IFNAME", ""))
     states = interfaces(machine)
     if not (choice.entries and states):
         return

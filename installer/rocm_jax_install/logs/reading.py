@@ -99,12 +99,6 @@ def read_blocks(source: Path | str) -> Iterator[str]:
         raise BadInput(f"Cannot read {name}: {error.strerror}") from None
 
 
-def read_lines(source: Path | str) -> Iterator[str]:
-    """The lines of `read_blocks`, without their ends."""
-    for block in read_blocks(source):
-        yield from block[:-1].split("\n")
-
-
 def _opened(source: Path | str) -> contextlib.AbstractContextManager[io.BufferedReader]:
     if str(source) != STDIN:
         return open(source, "rb")

@@ -102,7 +102,7 @@ def _require_steps(evidence: Evidence) -> None:
     verdict, run = evidence.verdict, evidence.run
     if not len(evidence.history.steps) and verdict.ending == "unfinished" and not run.path.is_dir():
         raise BadInput(
-            f"{_label(run.path, whole=True)} has no training steps",
+            f"{run.latest.logs[0].name} has no training steps",
             hint="Expected MaxText's `completed step: N, ...` lines, or its metrics_file.",
         )
 
@@ -170,7 +170,7 @@ def _guess_name(path: Path, shape: sweeps.Shape, limits: Thresholds | None) -> s
         return only
     known = f" (a run of {own})" if shape != sweeps.Shape() else ""
     raise BadInput(
-        f"Cannot tell which sweep of {limits.path} applies to {_label(path, whole=True)}{known}",
+        f"Cannot tell which sweep of {limits.path} applies to {path}{known}",
         details=list(limits.cells),
         hint="Choose with --sweep NAME, once for each log.",
     )
@@ -192,7 +192,5 @@ def _printable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _label(path: Path, whole: bool = False) -> str:
-    if str(path) == STDIN:
-        return "standard input"
-    return str(path) if whole else os.path.basename(os.path.abspath(path))
+def _label(path: Path) -> str:
+    return "standard input" if str(path) == STDIN else os.path.basename(os.path.abspath(path))

@@ -180,8 +180,10 @@ def warm_up_warnings(steps: Steps) -> list[str]:
         return ["the run has only warm-up steps, so its timings say little"] if len(timed) else []
     warnings = []
     rates = timed["tflops" if math.isnan(timed["tokens"][-1]) else "tokens"]
-    shift = _mean(rates[-TAIL:]) / (_steady_rate(rates) or math.nan) - 1
-    if abs(shift) > _DISTORTION and len(timed) < TAIL + WARM_UP:
+    is_short = len(timed) < TAIL + WARM_UP
+    reference = _mean(rates[WARM_UP:]) if is_short else _steady_rate(rates)
+    shift = _mean(rates[-TAIL:]) / (reference or math.nan) - 1
+    if abs(shift) > _DISTORTION and is_short:
         warnings.append(
             f"warm-up steps distort the mean throughput by {shift:+.0%}: "
             f"train for {TAIL + WARM_UP} steps or more, or go by the steady.* figures"

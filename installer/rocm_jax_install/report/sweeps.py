@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rocm_jax_install.base.errors import BadInput
 
 DEFAULT = "default"
+_KEYS = ("BS", "PRECISION", "SL")
 _FORM = "A sweep looks like BS=4,PRECISION=FP8,SL=8192; any part may be left out."
 
 
@@ -54,29 +55,6 @@ def positive_number(text: str | None) -> float | None:
     return int(value) if value.is_integer() else value
 
 
-def parse(name: str, *, source: str) -> Shape:
-    """The settings that a name asks for. As in CVS, other parts are only labels."""
-    parts = dict(part.partition("=")[::2] for part in _parts(name))
-    batch_size, length = positive_number(parts.get("BS")), positive_number(parts.get("SL"))
-    if "BS" in parts and batch_size is None:
-        raise BadInput(f"{source}: in `{name}`, BS must be a number above 0", hint=_FORM)
-    if "SL" in parts and not isinstance(length, int):
-        raise BadInput(f"{source}: in `{name}`, SL must be a whole number above 0", hint=_FORM)
-    return Shape(batch_size, parts.get("PRECISION", "").lower() or None, int(length) if length else None)
-
-
-def parse_typed(name: str) -> Shape:
-    """Like `parse`, for the command line, where a part that means nothing is a slip."""
-    keys = [part.partition("=")[0] for part in _parts(name)]
-    for key in keys if canonical(name) != canonical(DEFAULT) else []:
-        if key not in ("BS", "PRECISION", "SL") or keys.count(key) > 1:
-            raise BadInput(f"--sweep {name}: `{key}` is unknown or given twice", hint=_FORM)
-    shape = parse(name, source="--sweep")
-    if "PRECISION" in keys and shape.precision not in ("bf16", "fp8"):
-        raise BadInput(f"--sweep {name}: PRECISION must be BF16 or FP8")
-    return shape
-
-
 def label(name: str) -> Shape:
     """What a name of either CVS layout says about its run. Never fails: the name may be free text."""
     parts = dict(part.partition("=")[::2] for part in _parts(name))
@@ -84,5 +62,21 @@ def label(name: str) -> Shape:
     return Shape(
         positive_number(parts.get("BS") or parts.get("BATCH")),
         parts.get("PRECISION", "").lower() or None,
-        int(length) if length else None,
+        length if isinstance(length, int) else None,
     )
+
+
+def parse(name: str, source: str, *, strict: bool = False) -> Shape:
+    """The settings that a name asks for. As in CVS, other parts are only labels, unless it is `strict`."""
+    keys = [part.partition("=")[0] for part in _parts(name) if part != DEFAULT.upper()]
+    for key in keys:
+        if strict and (key not in _KEYS or keys.count(key) > 1):
+            raise BadInput(f"{source}: in `{name}`, `{key}` is unknown or given twice", hint=_FORM)
+    shape = label(",".join(part for part in _parts(name) if part.partition("=")[0] in _KEYS))
+    if "BS" in keys and shape.batch_size is None:
+        raise BadInput(f"{source}: in `{name}`, BS must be a number above 0", hint=_FORM)
+    if "SL" in keys and shape.sequence_length is None:
+        raise BadInput(f"{source}: in `{name}`, SL must be a whole number above 0", hint=_FORM)
+    if strict and "PRECISION" in keys and shape.precision not in ("bf16", "fp8"):
+        raise BadInput(f"{source}: in `{name}`, PRECISION must be BF16 or FP8")
+    return shape

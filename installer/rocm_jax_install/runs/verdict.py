@@ -76,7 +76,9 @@ def judge_attempt(attempt: AttemptLogs) -> Verdict:
 
 def _relevant(findings: list[LogFinding], record: Attempt) -> list[LogFinding]:
     if record.ending == "finished":
-        return findings
+        # MaxText does not log the step at which it is told to stop, which may be the last.
+        is_all_saved = record.planned_steps and record.checkpoint == record.planned_steps - 1
+        return _faults(findings) if is_all_saved else findings
     if record.ending in _STOPS:
         # Ranks that are stopped complain of it, and of each other. Only a fault that came before counts.
         return [each for each in findings if each.signature.lasting]
