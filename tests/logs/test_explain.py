@@ -218,19 +218,56 @@ def test_a_status_code_without_advice_is_still_named():
     assert finding.title == "The cause is unknown; HIP reported hipErrorInvalidHandle"
 
 
-def test_public_failures_are_told_from_healthy_runs_but_for_the_known_misses():
-    misjudged = {
-        thread
-        for thread, label, text in labelled("scored.txt")
-        if bool(ids(*text.splitlines())) == label.startswith("healthy")
-    }
-    ends_in_a_harmless_error = {
-        "epaillas/acm#152",
-        "ComputationalRadiationPhysics/picongpu#198",
-        "jax-ml/jax#304",
-    }
-    ends_before_its_error = {"NVIDIA/TransformerEngine#2285"}
-    assert misjudged == ends_in_a_harmless_error | ends_before_its_error
+def test_public_failures_are_told_from_healthy_runs():
+    misjudged = set()
+    for thread, label, text in labelled("scored.txt"):
+        found = explain_lines(text.splitlines())
+        # JAX itself calls a plugin that cannot start a warning.
+        alarms = [each for each in found if each.id != "cuda-plugin"]
+        is_right = not alarms if label.startswith("healthy") else bool(found)
+        if not is_right:
+            misjudged.add(thread)
+    # These end in an error, and only their threads tell that it did no harm. Either answer passes.
+    assert misjudged <= {"ComputationalRadiationPhysics/picongpu#198", "jax-ml/jax#304"}
+
+
+def test_an_absent_interface_is_named_from_the_debug_lines():
+    chosen = "[trainer3]:node1:1958:1958 [3] NCCL INFO NCCL_SOCKET_IFNAME set by environment to eth2"
+    family = "ncclSocketInit: connecting to address  with family 59936 is neither AF_INET(2) nor AF_INET6(10)"
+    failed = "[trainer0|0]:ncclInternalError: Internal check failed."
+    for error in f"[trainer0|0]:{family}", "NCCL WARN Bootstrap : no socket interface found":
+        found = findings(chosen, failed, error)
+        assert found[0]["title"].startswith("NCCL_SOCKET_IFNAME names eth2,")
+        assert not any("NCCL_DEBUG" in each["fix"] for each in found)
+
+
+@pytest.mark.parametrize(
+    ("shown", "error", "asked_for"),
+    [
+        ("NCCL INFO Using network IB", "ncclSystemError: System call failed.", "NCCL_DEBUG=INFO"),
+        ("NCCL INFO Using network IB", "NCCL WARN Something new failed", "NCCL_DEBUG=INFO"),
+        ("NCCL INFO Using network IB", "Termination timeout for `all-reduce` exceeded", "NCCL_DEBUG=INFO"),
+        ("hipGetDevice: Returned hipSuccess : ", "RuntimeError: HIP error: something new", "AMD_LOG_LEVEL=3"),
+        ("HIP_VISIBLE_DEVICES=-1", "RuntimeError: No HIP GPUs are available", "env | grep"),
+    ],
+)
+def test_a_fix_does_not_ask_for_what_the_log_shows(shown, error, asked_for):
+    assert asked_for in explain_lines([error])[0].fix
+    assert asked_for not in explain_lines([shown, error])[0].fix
+
+
+def test_refinements_name_only_what_exists():
+    names = {each.id for each in catalogue().signatures} | {each.name for each in catalogue().components}
+    for each in catalogue().refinements:
+        values = dict.fromkeys(re.compile(catalogue()[each.given].pattern).groupindex, "")
+        assert set(each.of) <= names and (each.title + each.fix).format_map(values)
+
+
+@pytest.mark.parametrize(
+    "line", ["hipErrorNoDevice", "INTERNAL: no supported devices found for platform ROCM"]
+)
+def test_without_a_device_the_likeliest_cause_comes_first_with_its_test(line):
+    assert re.search(r"ls -l /dev/kfd.*rocminfo.*env \| grep VISIBLE_DEVICES", explain_lines([line])[0].fix)
 
 
 def test_public_excerpts_give_the_right_answer_first():

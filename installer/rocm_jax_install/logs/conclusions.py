@@ -7,6 +7,7 @@ from dataclasses import replace
 from rocm_jax_install.logs import unknown
 from rocm_jax_install.logs.findings import LogFinding, merged, new_finding, quote
 from rocm_jax_install.logs.log import Log
+from rocm_jax_install.logs.refinements import refined
 from rocm_jax_install.logs.scan import LAST_LINES, Scan, Sighting
 from rocm_jax_install.logs.signatures import catalogue
 from rocm_jax_install.logs.steps import Moment
@@ -34,7 +35,7 @@ def conclude(logs: Sequence[Log], planned_steps: int | None) -> list[LogFinding]
         findings += _missing_end(logs, facts, planned_steps)
     findings += _silent_ranks(logs, findings)
     by_name = {log.name: log for log in logs}
-    return merged(_located(each, by_name[each.file]) for each in findings)
+    return merged(_located(refined(each, logs), by_name[each.file]) for each in findings)
 
 
 def _located(finding: LogFinding, log: Log) -> LogFinding:

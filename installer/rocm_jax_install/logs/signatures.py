@@ -87,6 +87,16 @@ class Kind:
 
 
 @dataclass(frozen=True)
+class Refinement:
+    """Other words for a finding. catalogue/refinements.toml describes the fields."""
+
+    of: Sequence[str]
+    given: str
+    fix: str
+    title: str = ""
+
+
+@dataclass(frozen=True)
 class Match:
     signature: Signature
     values: dict[str, str]
@@ -100,6 +110,7 @@ class Catalogue:
     components: Sequence[Component] = ()
     errors: Mapping[str, Any] = field(default_factory=dict)
     kinds: Sequence[Kind] = ()
+    refinements: Sequence[Refinement] = ()
 
     def __getitem__(self, id: str) -> Signature:
         return self._by_id[id]
@@ -167,6 +178,7 @@ def catalogue() -> Catalogue:
         [Component(**row) for row in _load("components")["component"]],
         index["errors"],
         [Kind(**row) for row in _load("kinds")["kind"]],
+        [Refinement(**row) for row in _load("refinements")["refinement"]],
     )
 
 
