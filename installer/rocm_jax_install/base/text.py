@@ -45,7 +45,7 @@ def spreadsheet_cell(text: str, *, never_a_number: bool = False) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def format_size(size: float) -> str:

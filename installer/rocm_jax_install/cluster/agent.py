@@ -192,10 +192,10 @@ def main() -> None:
     rank = int(sys.argv[1] if sys.argv[1].isdecimal() else os.environ[sys.argv[1]])
     scratch = tempfile.mkdtemp(prefix="rocm-jax-node-", dir=scratch_parent())
     agent = Agent(rank, float(sys.argv[2]), scratch)
-    lifeline, held = os.pipe()
+    lifeline, writing_end = os.pipe()
     if not os.fork():
         try:
-            os.close(held)
+            os.close(writing_end)
             _guard(agent, scratch, lifeline)
         finally:
             os._exit(0)
@@ -206,6 +206,6 @@ def main() -> None:
     except Interrupted as stop:
         farewell = f"our process there got {signal.Signals(stop.signal_number).name}"
     finally:
-        os.write(held, farewell.encode())
+        os.write(writing_end, farewell.encode())
         os.wait()
         os._exit(0)

@@ -83,8 +83,11 @@ class Comparison:
             name, first = next(iter(found.items()))
             varies = any(each["message"] != first["message"] for each in found.values())
             lines = [f"{first['severity']}: {first['message']}", f"  on {hosts.counted(list(found))}"]
-            lines[1] += f"; these are the words of {name}" * varies
-            texts.append("\n".join([*lines, *([f"  fix: {first['fix']}"] if first["fix"] else [])]))
+            if varies:
+                lines[1] += f"; these are the words of {name}"
+            if first["fix"]:
+                lines.append(f"  fix: {first['fix']}")
+            texts.append("\n".join(lines))
         return texts
 
 
@@ -92,14 +95,14 @@ def _indented(rows: list[list[str]]) -> str:
     return "\n".join(f"  {line}" for line in format_table(rows).split("\n"))
 
 
-def examine(choice: Nodes, user: Mapping[str, str], arguments: Sequence[str]) -> Comparison:
+def examine(request: Nodes, environ: Mapping[str, str], arguments: Sequence[str]) -> Comparison:
     """Run `doctor ARGUMENTS --json` on every node."""
-    with connect(choice, user, None, need_all=False) as session:
+    with connect(request, environ, None, need_all=False) as session:
         replies = installer.run(
             session,
             {node.rank: ["doctor", *arguments, "--json"] for node in session.nodes},
             {
-                node.rank: variables.values(variables.set_by_user(choice, node, user, {}))
+                node.rank: variables.values(variables.set_by_user(request, node, environ, {}))
                 for node in session.nodes
             },
             to_install=False,

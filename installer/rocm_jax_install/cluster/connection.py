@@ -27,8 +27,8 @@ _HARMLESS = "lacks support for cpu binding"
 class Connection:
     """A node that fails or falls silent yields one last message, {"lost": reason}."""
 
-    def __init__(self, nodes: Nodes, user: Mapping[str, str]) -> None:
-        self._launcher, self._timeout = launcher_for(nodes, user), node_timeout(user)
+    def __init__(self, nodes: Nodes, environ: Mapping[str, str]) -> None:
+        self._launcher, self._timeout = launcher_for(nodes, environ), node_timeout(environ)
         self._selector = selectors.DefaultSelector()
         self._channels: list[transport.Channel] = []
         self._splitters: dict[int, process.LineSplitter] = defaultdict(process.LineSplitter)

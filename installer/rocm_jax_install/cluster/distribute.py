@@ -23,11 +23,11 @@ class Spread:
     failed: dict[str, str]
 
 
-def install(bundle: Path, arguments: Sequence[str], choice: Nodes, user: Mapping[str, str]) -> Spread:
+def install(bundle: Path, arguments: Sequence[str], request: Nodes, environ: Mapping[str, str]) -> Spread:
     """Run the installer with these arguments on every node. One that fails does not hold up the rest."""
     if not (bundle.is_file() and tarfile.is_tarfile(bundle)):
         raise BadInput(f"{bundle} is not a bundle", hint="`rocm-jax-install bundle` makes one.")
-    with connect(choice, user, None, need_all=False) as session:
+    with connect(request, environ, None, need_all=False) as session:
         nodes, stamp = session.nodes, f"{bundle.stat().st_size} {int(bundle.stat().st_mtime)}"
         look = Job(["stat", "--dereference", "--format=%s %Y", str(bundle)])
         seen = installer.ask(session, {node.rank: look for node in nodes}, 60)
@@ -43,7 +43,7 @@ def install(bundle: Path, arguments: Sequence[str], choice: Nodes, user: Mapping
                     for node in nodes
                 },
                 {
-                    node.rank: variables.values(variables.set_by_user(choice, node, user, {}))
+                    node.rank: variables.values(variables.set_by_user(request, node, environ, {}))
                     for node in nodes
                 },
                 to_install=True,

@@ -172,8 +172,8 @@ def _cluster_file(path: Path, content: str) -> Nodes:
             raise BadInput(f"{path} names {key} twice", hint="Correct or remove one of the two entries.")
         console.warn(f"{path} gives `{key}` twice; the last one counts")
     options = []
-    if user := filled("username", data.get("username")):
-        options += ["-l", user]
+    if environ := filled("username", data.get("username")):
+        options += ["-l", environ]
     if key := filled("priv_key_file", data.get("priv_key_file")):
         options += ["-i", str(path.absolute().parent / os.path.expanduser(key))]
     variables = {}

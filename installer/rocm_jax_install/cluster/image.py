@@ -95,7 +95,7 @@ def _pack(generation: Generation, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def of(generation: Generation, key: str, user: Mapping[str, str]) -> Iterator[Image]:
+def of(generation: Generation, key: str, environ: Mapping[str, str]) -> Iterator[Image]:
     """The prefix keeps each generation's latest image. Whoever cannot write it gets a temporary one."""
     kept = generation.prefix.cache / "images"
     for path in kept.glob(f"{generation.number}-{key}-*.tar"):
@@ -104,7 +104,7 @@ def of(generation: Generation, key: str, user: Mapping[str, str]) -> Iterator[Im
             return
     with contextlib.ExitStack() as stack:
         if not files.can_write(kept):
-            kept = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=user.get("SRC_DIR") or None)))
+            kept = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=environ.get("SRC_DIR") or None)))
         kept.mkdir(parents=True, exist_ok=True)
         for older in kept.glob(f"{generation.number}-*.tar"):
             if key not in older.name:

@@ -45,7 +45,9 @@ def _send(session: Session, made: Image, key: str, nodes: Sequence[Node], room: 
     looks = installer.ask(session, {node.rank: Job(["test", "-r", str(made.path)]) for node in nodes}, 60)
     unseen = {node.rank for node in nodes if node.rank not in looks or looks[node.rank].code}
     for node in nodes:
-        needed, there = size * (_SLACK + (node.rank in unseen)), room[node.rank]
+        needed, there = size * _SLACK, room[node.rank]
+        if node.rank in unseen:
+            needed += size
         if there["free"] < needed:
             free = f"{there['folder']} has {format_size(there['free'])} free"
             answers[node.rank] = {"reason": f"{free}, and a copy takes {format_size(needed)}"}
@@ -69,15 +71,15 @@ def copy_here(generation: Generation) -> Generation | None:
     return copy if copy.complete else None
 
 
-def use_copies(session: Session, generation: Generation, user: Mapping[str, str]) -> Session:
+def use_copies(session: Session, generation: Generation, environ: Mapping[str, str]) -> Session:
     """The same session, with each node's generation on its own disk wherever that can be done."""
-    if not session.choice.node_local:
+    if not session.request.node_local:
         return session
     key = image.key_of(generation)
     answers = _ask(session, {node.rank: [key] for node in session.nodes})
     if lacking := [node for node in session.nodes if "free" in answers.get(node.rank, {})]:
         try:
-            with image.of(generation, key, user) as made:
+            with image.of(generation, key, environ) as made:
                 answers |= _send(session, made, key, lacking, answers)
                 if any(answer.get("damaged") for answer in answers.values()):
                     made.path.unlink(missing_ok=True)

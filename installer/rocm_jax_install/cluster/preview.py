@@ -26,20 +26,20 @@ def own_command() -> list[str]:
     return [sys.executable, "-I", "-c", START, str(transport.PACKAGE.parent)]
 
 
-def placeholder_nodes(choice: Nodes, user: Mapping[str, str], generation: Generation) -> list[Node]:
+def placeholder_nodes(request: Nodes, environ: Mapping[str, str], generation: Generation) -> list[Node]:
     """This machine as it is, or other nodes with <placeholders> for what only they know."""
-    if choice.is_local:
-        here = facts.gather(user, _SCRATCH, generation=str(generation.path))
+    if request.is_local:
+        here = facts.gather(environ, _SCRATCH, generation=str(generation.path))
         return [Node(0, here.hostname, here)]
-    launcher = launcher_for(choice, user)
-    names = launcher.names(user)
-    names += [f"<node{rank}>" for rank in range(len(names), choice.count)]
+    launcher = launcher_for(request, environ)
+    names = launcher.names(environ)
+    names += [f"<node{rank}>" for rank in range(len(names), request.count)]
     nodes = []
     for rank, name in enumerate(names):
-        address = (choice.hosts[rank].address if choice.hosts else None) or "<address>"
+        address = (request.hosts[rank].address if request.hosts else None) or "<address>"
         unknown = Facts(
             hostname=name,
-            environment=dict(user) if launcher.passes_variables else {},
+            environment=dict(environ) if launcher.passes_variables else {},
             scratch=_SCRATCH,
             free_port="<port>",
             addresses={address: "<interface>"},
@@ -53,15 +53,15 @@ def placeholder_nodes(choice: Nodes, user: Mapping[str, str], generation: Genera
 
 
 def describe(
-    choice: Nodes,
-    user: Mapping[str, str],
+    request: Nodes,
+    environ: Mapping[str, str],
     record: Installed,
     nodes: Sequence[Node],
     settings: Sequence[Settings],
     command: Sequence[str],
 ) -> str:
     lines = [f"Nodes: {hosts.fold(node.name for node in nodes)}"]
-    if launches := launcher_for(choice, user).preview():
+    if launches := launcher_for(request, environ).preview():
         lines += ["", "Reached with:", *(f"  {shlex.join(each)}" for each in launches)]
     lines += ["", "Command, after env.sh:", f"  {shlex.join(command)}", "", "Variables:"]
     activation = record.activation
@@ -79,9 +79,9 @@ def describe(
     return console.plain("\n".join(lines))
 
 
-def batch_script(choice: Nodes, arguments: Sequence[str]) -> str:
+def batch_script(request: Nodes, arguments: Sequence[str]) -> str:
     """A script that runs the installer with these arguments inside the allocation."""
     requeues = any(each.startswith("--restarts=") for each in itertools.takewhile("--".__ne__, arguments))
-    lines = ["#!/bin/sh", *launcher_for(choice, os.environ).batch_directives(requeues=requeues)]
+    lines = ["#!/bin/sh", *launcher_for(request, os.environ).batch_directives(requeues=requeues)]
     lines += ["", f"cd {shlex.quote(os.getcwd())} || exit", f"exec {shlex.join(own_command())} \\"]
     return "\n".join([*lines, f"    {shlex.join(arguments)}"])

@@ -18,39 +18,45 @@ from rocm_jax_install.state.prefix import Generation
 _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
-def describe(generation: Generation, choice: Nodes, user: Mapping[str, str], command: Sequence[str]) -> str:
-    nodes, record = preview.placeholder_nodes(choice, user, generation), generation.record()
-    settings = variables.for_nodes(choice, nodes, user, record.platform)
-    return preview.describe(choice, user, record, nodes, settings, command)
+def describe(
+    generation: Generation, request: Nodes, environ: Mapping[str, str], command: Sequence[str]
+) -> str:
+    nodes, record = preview.placeholder_nodes(request, environ, generation), generation.record()
+    settings = variables.for_nodes(request, nodes, environ, record.platform)
+    return preview.describe(request, environ, record, nodes, settings, command)
 
 
 def become(
-    generation: Generation, choice: Nodes, user: Mapping[str, str], command: Sequence[str]
+    generation: Generation, request: Nodes, environ: Mapping[str, str], command: Sequence[str]
 ) -> NoReturn:
     """Replace this process, so that the terminal, the signals and the exit code are the command's own."""
-    nodes = preview.placeholder_nodes(choice, user, generation)
-    (settings,) = variables.for_nodes(choice, nodes, user, generation.record().platform)
+    nodes = preview.placeholder_nodes(request, environ, generation)
+    (settings,) = variables.for_nodes(request, nodes, environ, generation.record().platform)
     # Python ignores these two, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     words = inside(generation.env_script, list(command))
-    os.execve(words[0], words, {**user, **variables.values(settings)})
+    os.execve(words[0], words, {**environ, **variables.values(settings)})
 
 
 def everywhere(
-    generation: Generation, choice: Nodes, user: Mapping[str, str], command: Sequence[str], hang_timeout: int
+    generation: Generation,
+    request: Nodes,
+    environ: Mapping[str, str],
+    command: Sequence[str],
+    hang_timeout: int,
 ) -> None:
     """Raises a failure with the exit code of the first rank that failed."""
 
     def show(node: Node, stream: str, line: str) -> None:
-        labelled = f"[{node.name}] {line}" if choice.count > 1 else line
+        labelled = f"[{node.name}] {line}" if request.count > 1 else line
         (console.emit if stream == "stdout" else console.say)(labelled)
 
     platform = generation.record().platform
-    with connect(choice, user, generation) as connected:
-        session, jobs = node_local.use_copies(connected, generation, user), {}
+    with connect(request, environ, generation) as connected:
+        session, jobs = node_local.use_copies(connected, generation, environ), {}
         for node, settings in zip(
-            session.nodes, variables.for_nodes(choice, session.nodes, user, platform), strict=True
+            session.nodes, variables.for_nodes(request, session.nodes, environ, platform), strict=True
         ):
             # Output that waits in a buffer would look like a hang.
             env = {"PYTHONUNBUFFERED": "1", **variables.values(settings)}
@@ -59,7 +65,7 @@ def everywhere(
             signal.signal(number, lambda received, _: session.signal(received))
         results = session.run(jobs, show, hang_timeout=hang_timeout)
     if first := results.first_failure:
-        others = ["It was the first to fail. Every rank has been stopped."] if choice.count > 1 else []
+        others = ["It was the first to fail. Every rank has been stopped."] if request.count > 1 else []
         failure = Failure(first.summary, details=others)
         failure.exit_code = first.code
         raise failure

@@ -101,8 +101,8 @@ def _ending(node: Node, message: Message) -> Ending:
     return Ending(node, 128 - code if code < 0 else code, how, message["files"])
 
 
-class _Run:
-    """One job on several nodes, from start to end."""
+class _Supervisor:
+    """Follows one job on several nodes, from start to end."""
 
     def __init__(self, connection: Connection, nodes: Mapping[int, Node], secrets: Sequence[str]) -> None:
         self.connection, self.running, self.secrets = connection, dict(nodes), secrets
@@ -146,7 +146,7 @@ class _Run:
 class Session:
     """Open connections. `missing` holds the nodes that cannot take part, each with the reason."""
 
-    choice: Nodes
+    request: Nodes
     nodes: list[Node]
     missing: dict[str, str]
     _connection: Connection
@@ -168,30 +168,31 @@ class Session:
         """
         nodes = {node.rank: node for node in self.nodes if node.rank in jobs}
         own = (node.facts.environment for node in nodes.values())
-        run = _Run(self._connection, nodes, secret_values(*own, *(job.variables for job in jobs.values())))
+        secrets = secret_values(*own, *(job.variables for job in jobs.values()))
+        supervisor = _Supervisor(self._connection, nodes, secrets)
         how, started = "was stopped", time.monotonic()
         try:
             for rank, job in jobs.items():
                 self._connection.send([rank], _order(job))
-            while run.running and not (together and run.first_failure):
+            while supervisor.running and not (together and supervisor.first_failure):
                 if timeout and time.monotonic() - started > timeout:
                     how = f"did not finish within {timeout:g} s"
-                    run.blame(run.overdue(how))
+                    supervisor.blame(supervisor.overdue(how))
                     break
-                if hang_timeout and time.monotonic() - max(run.progress.values()) > hang_timeout:
-                    first = ", and this one stopped first" if len(run.running) > 1 else ""
+                if hang_timeout and time.monotonic() - max(supervisor.progress.values()) > hang_timeout:
+                    first = ", and this one stopped first" if len(supervisor.running) > 1 else ""
                     hung = f"hung: no progress for {hang_timeout:g} s (--hang-timeout){first}"
-                    run.blame(run.overdue(hung, "hang"))
+                    supervisor.blame(supervisor.overdue(hung, "hang"))
                     break
                 if reason := should_end():
-                    run.blame(run.overdue(reason))
+                    supervisor.blame(supervisor.overdue(reason))
                     break
-                run.take(on_line, is_progress)
+                supervisor.take(on_line, is_progress)
         except Interrupted as stop:
-            run.stop(stop.signal_number, on_line, how)
+            supervisor.stop(stop.signal_number, on_line, how)
             raise
-        run.stop(signal.SIGTERM, on_line, how)
-        return Results(run.endings, run.first_failure, list(run.running.values()))
+        supervisor.stop(signal.SIGTERM, on_line, how)
+        return Results(supervisor.endings, supervisor.first_failure, list(supervisor.running.values()))
 
     @property
     def warned(self) -> bool:
@@ -204,7 +205,10 @@ class Session:
     def upload(self, path: Path, name: str, nodes: Sequence[Node], step: console.Step | None = None) -> None:
         """Copy a file into these nodes' scratch folders."""
         ranks = [node.rank for node in nodes]
-        for block in (step.counting(path) if step else files.read_blocks(path)) if ranks else ():
+        if not ranks:
+            return
+        blocks = step.counting(path) if step else files.read_blocks(path)
+        for block in blocks:
             self._connection.send(ranks, {"do": "append", "name": name}, block)
             self._connection.wait_for_backlog(_BLOCKS_IN_FLIGHT)
 
@@ -241,16 +245,20 @@ def grouped(reasons: Mapping[str, str]) -> list[str]:
 def _meet(
     connection: Connection, launcher: Launcher, generation: Generation | None, need_all: bool
 ) -> Session:
-    choice = launcher.nodes
+    request = launcher.nodes
     wanted = fingerprint(generation.path) if generation else None
-    arguments = {"engine": choice.engine, "generation": generation and str(generation.path), "wanted": wanted}
-    for rank in range(choice.count):
-        address = choice.hosts[rank].address if choice.hosts else None
+    arguments = {
+        "engine": request.engine,
+        "generation": generation and str(generation.path),
+        "wanted": wanted,
+    }
+    for rank in range(request.count):
+        address = request.hosts[rank].address if request.hosts else None
         connection.send([rank], {"do": "look", "arguments": {**arguments, "address": address}})
     found: dict[int, Facts] = {}
     lost: dict[int, str] = {}
     deadline = float("inf")
-    while len(found) + len(lost) < choice.count and time.monotonic() < deadline:
+    while len(found) + len(lost) < request.count and time.monotonic() < deadline:
         for rank, message in connection.poll():
             deadline = min(deadline, time.monotonic() + _MEETING_SECONDS)
             if "facts" in message:
@@ -264,11 +272,11 @@ def _meet(
             deadline = min(deadline, time.monotonic() + 1)
     if not (lost and need_all):
         stuck = f"it did not describe itself in {_MEETING_SECONDS} s; a file system or a GPU may be stuck"
-        lost |= dict.fromkeys(set(range(choice.count)) - found.keys() - lost.keys(), stuck)
+        lost |= dict.fromkeys(set(range(request.count)) - found.keys() - lost.keys(), stuck)
     if launcher.scheduler and not found:
         raise Failure(f"{launcher.scheduler} did not start the job", details=sorted(set(lost.values())))
     names = dict(enumerate(launcher.names(next((each.environment for each in found.values()), {}))))
-    if not choice.hosts:
+    if not request.hosts:
         names |= {rank: facts.hostname for rank, facts in found.items()}
     lacking = {rank: facts for rank, facts in found.items() if generation and not facts.generation}
     for rank, facts in lacking.items():
@@ -284,15 +292,15 @@ def _meet(
         summary = f"Nothing was started: rank {min(lost)} ({next(iter(missing))}) cannot take part"
         raise Failure(summary, details=grouped(missing), hint=hint)
     nodes = [Node(rank, names[rank], facts) for rank, facts in sorted(found.items()) if rank not in lost]
-    return Session(choice, nodes, missing, connection)
+    return Session(request, nodes, missing, connection)
 
 
 @contextlib.contextmanager
 def connect(
-    choice: Nodes, user: Mapping[str, str], generation: Generation | None, *, need_all: bool = True
+    request: Nodes, environ: Mapping[str, str], generation: Generation | None, *, need_all: bool = True
 ) -> Iterator[Session]:
     """Reach every node, and check that it has this generation. No process of ours outlives the block."""
-    with launcher_for(choice, user).allocate() as launcher:
+    with launcher_for(request, environ).allocate() as launcher:
         connection = Connection(launcher.nodes, launcher.env)
         try:
             connection.open(generation.python if generation else None)

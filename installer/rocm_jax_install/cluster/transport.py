@@ -36,9 +36,9 @@ _LOAD_AGENT = (
 
 def links(launcher: Launcher, python: Path | None) -> list[Link]:
     """`python` is the generation's, which the nodes have even if they cannot see ours."""
-    own = os.path.realpath(sys.executable)
-    pythons = [own] if launcher.nodes.is_local else [*([str(python)] if python else []), own]
-    pythons += ["python3.12", "python3.11", "python3.10", "python3"]
+    pythons = [os.path.realpath(sys.executable), "python3.12", "python3.11", "python3.10", "python3"]
+    if python and not launcher.nodes.is_local:
+        pythons.insert(0, str(python))
     timeout = str(node_timeout(launcher.env))
     return launcher.links(lambda rank: ["/bin/sh", "-c", _FIND_PYTHON, _LOAD_AGENT, rank, timeout, *pythons])
 

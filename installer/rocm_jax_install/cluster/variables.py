@@ -64,24 +64,24 @@ def _of_the_stack(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in sorted(env.items()) if name.startswith(OF_THE_STACK)}
 
 
-def set_by_user(choice: Nodes, node: Node, user: Mapping[str, str], extra: Mapping[str, str]) -> Settings:
+def set_by_user(request: Nodes, node: Node, environ: Mapping[str, str], extra: Mapping[str, str]) -> Settings:
     """What the user set, from the weakest place to the strongest."""
     own = without_activation(node.facts.environment)
-    launcher = launcher_for(choice, user)
+    launcher = launcher_for(request, environ)
     settings = _labelled(
         _of_the_stack(own), "your shell" if launcher.passes_variables else "the node's shell"
     )
     if not launcher.passes_variables:
-        settings |= _labelled(_of_the_stack(user), "your shell")
+        settings |= _labelled(_of_the_stack(environ), "your shell")
     if launcher.chose_gpus(own):
         settings |= _labelled(
             {name: own[name] for name in (_ROCR, _CUDA) if name in own}, str(launcher.scheduler)
         )
-    filled = {name: Template(text).safe_substitute(own) for name, text in choice.file_variables.items()}
+    filled = {name: Template(text).safe_substitute(own) for name, text in request.file_variables.items()}
     settings |= _labelled(filled, "the cluster file") | _labelled(extra, "the job's config")
-    if choice.gpus_per_node:
-        settings["GPUS_PER_NODE"] = Setting(str(choice.gpus_per_node), "--gpus-per-node")
-    return settings | _labelled(choice.variables, "--env")
+    if request.gpus_per_node:
+        settings["GPUS_PER_NODE"] = Setting(str(request.gpus_per_node), "--gpus-per-node")
+    return settings | _labelled(request.variables, "--env")
 
 
 def _whole_number(settings: Settings, name: str, lowest: int = 1) -> int | None:
@@ -142,13 +142,14 @@ def _address(facts: Facts, *, alone: bool) -> str:
     return "127.0.0.1" if alone else next(outer, facts.hostname)
 
 
-def _rdma_choice(speeds: Mapping[str, float]) -> str:
+def _rdma_ports(speeds: Mapping[str, float]) -> str:
     """The fastest live ports: slower ones serve storage or management."""
     chosen = [port for port, speed in speeds.items() if speed and speed == max(speeds.values())]
     # RCCL matches names by their start, so mlx5_1 would bring in mlx5_10.
     starts = tuple(port.partition(":")[0] for port in chosen)
-    exact = any(port.startswith(starts) for port in speeds if port not in chosen)
-    return "=" * exact + ",".join(chosen)
+    if any(port.startswith(starts) for port in speeds if port not in chosen):
+        return "=" + ",".join(chosen)
+    return ",".join(chosen)
 
 
 def _add_network(settings: Settings, node: Node, nodes: Sequence[Node], one_network: bool) -> None:
@@ -165,7 +166,7 @@ def _add_network(settings: Settings, node: Node, nodes: Sequence[Node], one_netw
     address = _address(node.facts, alone=alone)
     if interface := "lo" if _is_loopback(address) else node.facts.addresses.get(address):
         default(settings, "NCCL_SOCKET_IFNAME", interface, f"the node's interface for {address}")
-    if ports := _rdma_choice(node.facts.rdma):
+    if ports := _rdma_ports(node.facts.rdma):
         default(settings, "NCCL_IB_HCA", ports, "the node's fastest live RDMA ports")
     # gRPC would send the ranks' traffic to a web proxy.
     env = node.facts.environment | values(settings)
@@ -181,9 +182,9 @@ def _add_network(settings: Settings, node: Node, nodes: Sequence[Node], one_netw
 
 
 def for_nodes(
-    choice: Nodes,
+    request: Nodes,
     nodes: Sequence[Node],
-    user: Mapping[str, str],
+    environ: Mapping[str, str],
     platform: str,
     extra: Mapping[str, str] | None = None,
 ) -> list[Settings]:
@@ -191,8 +192,8 @@ def for_nodes(
     one_network = len({node.facts.network for node in nodes}) == 1
     result = []
     for rank, node in enumerate(nodes):
-        settings = set_by_user(choice, node, user, extra or {})
-        if not choice.is_local:
+        settings = set_by_user(request, node, environ, extra or {})
+        if not request.is_local:
             settings.pop("NNODES", None)
             settings.pop("NODE_RANK", None)
         default(settings, "NNODES", len(nodes), "the number of nodes")

@@ -122,7 +122,7 @@ def _lines(findings: Iterator[_Finding]) -> list[str]:
             by_devices.setdefault(f", device {numbers}" if numbers else "", []).append(node)
         for where, names in by_devices.items():
             texts = [text for name in names for text in words[check + shape, name]]
-            example = "for example, " * (len(set(texts)) > 1)
+            example = "for example, " if len(set(texts)) > 1 else ""
             lines.append(f"{hosts.abridged(names)}{where}: {check}: {example}{texts[0]}")
     return lines
 

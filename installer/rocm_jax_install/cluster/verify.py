@@ -40,12 +40,12 @@ def _obstacle(record: Installed, node: Node, devices: Sequence[gpus.Gpu]) -> str
     return None if devices else node.facts.gpu_obstacle or "the visibility variables hide every GPU"
 
 
-def _job(record: Installed, node: Node, settings: Settings, spec: Mapping[str, Any], choice: Nodes) -> Job:
+def _job(record: Installed, node: Node, settings: Settings, spec: Mapping[str, Any], request: Nodes) -> Job:
     """From a clean shell, as on one node, but with what the network needs."""
     given = variables.values(settings)
     env = verification.clean_shell(record, node.scratch, given)
     env |= {
-        name: value for name, value in given.items() if name.startswith(_NETWORK) or name in choice.variables
+        name: value for name, value in given.items() if name.startswith(_NETWORK) or name in request.variables
     }
     probe = {f"probe/{path.name}": path.read_bytes() for path in verification.PROBE.glob("*.py")}
     return Job(
@@ -75,7 +75,7 @@ def _across(checks: list[Check]) -> Check:
 
 
 def verify(
-    generation: Generation, choice: Nodes, user: Mapping[str, str], *, train: bool, timeout: int
+    generation: Generation, request: Nodes, environ: Mapping[str, str], *, train: bool, timeout: int
 ) -> Verdict:
     record = generation.record()
 
@@ -85,14 +85,14 @@ def verify(
         # The node may hold this generation under another number.
         return dict(json.loads(ours.replace(f"{generation.path}/", f"{node.generation.path}/")))
 
-    with connect(choice, user, generation, need_all=False) as session:
+    with connect(request, environ, generation, need_all=False) as session:
         nodes = session.nodes
-        settings = variables.for_nodes(choice, nodes, user, record.platform)
+        settings = variables.for_nodes(request, nodes, environ, record.platform)
         devices = {
             node.rank: _devices(record, node, each) for node, each in zip(nodes, settings, strict=True)
         }
         jobs = {
-            node.rank: _job(record, node, each, spec(node, devices[node.rank]), choice)
+            node.rank: _job(record, node, each, spec(node, devices[node.rank]), request)
             for node, each in zip(nodes, settings, strict=True)
         }
         with console.step("verify", f"checking {hosts.fold(node.name for node in nodes) or 'no node'}"):
@@ -106,11 +106,11 @@ def verify(
         across: dict[int, list[Check]] = {}
         if len(sound) > 1:
             jobs = {}
-            for rank, each in enumerate(variables.for_nodes(choice, sound, user, record.platform)):
+            for rank, each in enumerate(variables.for_nodes(request, sound, environ, record.platform)):
                 node, coordinator = sound[rank], each["JAX_COORDINATOR_ADDRESS"].value
                 peers = {"coordinator": coordinator, "processes": len(sound), "timeout": _MEETING_SECONDS}
                 joint = spec(node, devices[node.rank]) | _LINKS_ONLY | {"distributed": peers | {"rank": rank}}
-                jobs[node.rank] = _job(record, node, each, joint, choice)
+                jobs[node.rank] = _job(record, node, each, joint, request)
             with console.step("verify", f"all-reduce across {len(sound)} nodes"):
                 across = _probe(session, jobs, timeout, together=True)
     return judge(

@@ -87,7 +87,9 @@ class Cache:
 
     def file(self, sha256: str | None) -> Path | None:
         """The file with this digest, checked."""
-        for path in self.copies(sha256) if sha256 else ():
+        if not sha256:
+            return None
+        for path in self.copies(sha256):
             mark_used(path.parent)
             if path in self._sound or files.sha256_of(path) == sha256:
                 return self.use(path)
@@ -135,9 +137,12 @@ class Cache:
     def write_note(self, kind: str, key: object, note: Note) -> None:
         name = f"notes/{kind}-{files.key_of(key)}.json"
         for root in dict.fromkeys((self.writable, self.own)):
-            with contextlib.suppress(*([PermissionError] if root != self.own else [])):
+            try:
                 self.folder("notes", root=root)
                 note.write(root / name, self._file_mode(root))
+            except PermissionError:
+                if root == self.own:
+                    raise
         self.used[name] = self.own / name
 
     def find(self, kind: str, key: object) -> tuple[Path, dict[str, str]] | None:

@@ -130,13 +130,8 @@ class Git:
             self._start(temporary, repository, step)
             if only:
                 self._run(temporary, "sparse-checkout", "init", "--cone", step=step)
-                self._run(
-                    temporary,
-                    "sparse-checkout",
-                    "set",
-                    *([only] if isinstance(only, str) else only),
-                    step=step,
-                )
+                folders = [only] if isinstance(only, str) else only
+                self._run(temporary, "sparse-checkout", "set", *folders, step=step)
             partial = ["--filter=blob:none"] if only else []
             self._fetch(temporary, repository, "--depth=1", *partial, "origin", commit, step=step)
             self._remote(temporary, repository, "checkout", "--quiet", "--detach", commit, step=step)

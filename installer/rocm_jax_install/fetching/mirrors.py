@@ -45,11 +45,13 @@ def normalised(mirrors: Mapping[str, str]) -> dict[str, str]:
         is_repository = _is_repository(destination)
         source = source.rstrip("/").removesuffix(".git") if is_repository else source
         if destination.startswith("/"):
-            destination = Path(destination).as_uri() + "/" * destination.endswith("/")
+            destination = Path(destination).as_uri()
         if "://" not in destination and "@" not in destination:
             raise BadInput(f"The mirror of {source}, `{destination}`, is neither a URL nor an absolute path")
         if not destination.endswith((":", "://")):
-            destination = destination.rstrip("/") + "/" * source.endswith(("/", ":"))
+            destination = destination.rstrip("/")
+            if source.endswith(("/", ":")):
+                destination += "/"
         result[source] = destination
         if is_repository:
             # It is the same with and without .git, and Primus does not stand for Primus-Turbo.
@@ -69,7 +71,7 @@ def without_credentials(mirrors: Mapping[str, str]) -> dict[str, str]:
     return {a: b for a, b in mirrors.items() if public_url(a) == a and public_url(b) == b}
 
 
-def default_index(mirrors: Mapping[str, str], user: Mapping[str, str]) -> str | None:
+def default_index(mirrors: Mapping[str, str], environ: Mapping[str, str]) -> str | None:
     """The site's stand-in for PyPI, from a mirror rule, a variable or pip's configuration."""
     for source, destination in mirrors.items():
         parts = urlsplit(source)
@@ -77,18 +79,18 @@ def default_index(mirrors: Mapping[str, str], user: Mapping[str, str]) -> str | 
             return destination
         if (parts.hostname or "").startswith(f"{DEFAULT_INDEX}."):
             return destination if parts.path.strip("/") else destination.rstrip("/") + "/simple"
-    named = (user.get(name) for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"))
-    url = next(filter(None, named), None) or _pip_index(user)
+    named = (environ.get(name) for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"))
+    url = next(filter(None, named), None) or _pip_index(environ)
     return rewrite(url, mirrors) if url else None
 
 
-def _pip_index(user: Mapping[str, str]) -> str | None:
-    home = Path(user.get("HOME", "/nonexistent"))
-    own = Path(user.get("XDG_CONFIG_HOME", home / ".config")) / "pip/pip.conf"
+def _pip_index(environ: Mapping[str, str]) -> str | None:
+    home = Path(environ.get("HOME", "/nonexistent"))
+    own = Path(environ.get("XDG_CONFIG_HOME", home / ".config")) / "pip/pip.conf"
     files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", str(home / ".pip/pip.conf"), str(own)]
     config = configparser.RawConfigParser(strict=False)
     try:
-        config.read([*files, user.get("PIP_CONFIG_FILE", "")], encoding="utf-8-sig")
+        config.read([*files, environ.get("PIP_CONFIG_FILE", "")], encoding="utf-8-sig")
     except (configparser.Error, UnicodeDecodeError):
         return None
     keys = [(section, key) for section in ("install", "global") for key in ("index-url", "index_url")]

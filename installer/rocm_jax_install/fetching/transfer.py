@@ -123,8 +123,10 @@ class Transfer:
                 response = self._request(0, None)
             self.discard()
             length, ranged = response.headers.get("Content-Length", ""), _content_range(response)
-            self._size = ranged[1] if ranged else int(length) if length.isdecimal() else None
-            self._validator = _validator(response) if ranged else None
+            if ranged:
+                self._size, self._validator = ranged[1], _validator(response)
+            else:
+                self._size, self._validator = int(length) if length.isdecimal() else None, None
         try:
             self._check(response)
         except Failure:

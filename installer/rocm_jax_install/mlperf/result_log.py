@@ -26,7 +26,7 @@ class _Event(Block):
 
 
 @dataclass
-class Run:
+class ResultLog:
     file: str
     benchmark: str | None = None
     batch_size: int | None = None
@@ -55,8 +55,8 @@ def _events(path: Path) -> Iterator[_Event | int]:
         lines_before += block.count("\n")
 
 
-def read_run(path: Path) -> Run:
-    run = Run(path.name)
+def read_result_log(path: Path) -> ResultLog:
+    run = ResultLog(path.name)
     firsts: dict[str, _Event] = {}
     evaluations: list[_Event] = []
     damaged = before_stop = 0

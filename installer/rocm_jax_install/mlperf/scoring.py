@@ -15,7 +15,7 @@ from rocm_jax_install.base.json_files import Block, read_object, validate
 from rocm_jax_install.logs.reading import read_blocks
 from rocm_jax_install.mlperf import rcps
 from rocm_jax_install.mlperf.benchmarks import BENCHMARKS, UNKNOWN
-from rocm_jax_install.mlperf.result_log import MARK, Run, read_run
+from rocm_jax_install.mlperf.result_log import MARK, ResultLog, read_result_log
 
 
 class _Scaling(Block):
@@ -25,7 +25,7 @@ class _Scaling(Block):
 @dataclass
 class Score:
     benchmark: str
-    runs: list[Run]
+    runs: list[ResultLog]
     minutes: float | None = None
     mean_minutes: float | None = None
     scaling_factor: float | None = None
@@ -36,7 +36,7 @@ class Score:
 
 def score(folder: Path, rcp_file: Path | None) -> Score:
     """The score, or the `problem` that leaves these runs without one."""
-    runs = [read_run(path) for path in _result_files(folder)]
+    runs = [read_result_log(path) for path in _result_files(folder)]
     benchmark = _agreed(folder, "benchmark", {run.file: run.benchmark for run in runs})
     if benchmark is None:
         raise BadInput(f"No log in {folder} has a submission_benchmark event")
@@ -110,9 +110,9 @@ def _agreed(folder: Path, what: str, values: dict[str, Any]) -> Any:
     return next(iter(groups), None)
 
 
-def _check_count(folder: Path, benchmark: str, runs: list[Run]) -> int:
+def _check_count(folder: Path, benchmark: str, runs: list[ResultLog]) -> int:
     """The number of runs that the benchmark asks for."""
-    seen: dict[tuple[float | None, float | None], Run] = {}
+    seen: dict[tuple[float | None, float | None], ResultLog] = {}
     for run in runs:
         twin = seen.setdefault((run.started_ms, run.minutes), run)
         if run.minutes and twin is not run:
@@ -132,7 +132,7 @@ def _check_count(folder: Path, benchmark: str, runs: list[Run]) -> int:
     return needed or len(runs)
 
 
-def _mean_samples(folder: Path, runs: list[Run], dropped: int) -> float:
+def _mean_samples(folder: Path, runs: list[ResultLog], dropped: int) -> float:
     for run in runs:
         if run.converged and not run.samples:
             raise BadInput(f"{folder / run.file} has no eval_accuracy event with a sample count")

@@ -282,9 +282,9 @@ class Prefix:
             elif ours and not wanted:
                 link.unlink()
 
-    def make_requested_links(self, user: Mapping[str, str]) -> None:
+    def make_requested_links(self, environ: Mapping[str, str]) -> None:
         for variable, name in LINK_VARIABLES.items():
-            link, target = Path(os.path.abspath(user.get(variable) or self.path / name)), self.path / name
+            link, target = Path(os.path.abspath(environ.get(variable) or self.path / name)), self.path / name
             if not target.exists() or os.path.realpath(link) == os.path.realpath(target):
                 continue
             if os.path.lexists(link):

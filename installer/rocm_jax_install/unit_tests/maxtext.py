@@ -80,17 +80,17 @@ def report_plugins(prefix: Prefix, generation: Generation, spare: Path, *, offli
 
 
 def _install(prefix: Prefix, generation: Generation, wanted: list[str], folder: Path) -> None:
-    user = child_env.user_variables()
+    environ = child_env.user_variables()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as name, console.step("test", "fetching pytest's plugins") as step:
         scratch = Path(name)
         uv = Uv(
-            child_env.clean(user) | child_env.ca_bundle(user, scratch / "ca-bundle.pem"),
+            child_env.clean(environ) | child_env.ca_bundle(environ, scratch / "ca-bundle.pem"),
             cache=scratch / "uv",
             folder=scratch,
-            index=mirrors.default_index(prefix.state().mirrors, user),
+            index=mirrors.default_index(prefix.state().mirrors, environ),
             offline=False,
-            timeout=child_env.http_timeout(user),
+            timeout=child_env.http_timeout(environ),
         )
         # uv splits the name of a constraints file at spaces.
         (scratch / "constraints.txt").write_bytes(generation.constraints_path.read_bytes())
@@ -104,10 +104,12 @@ def _install(prefix: Prefix, generation: Generation, wanted: list[str], folder: 
                 raise
 
 
-def _variables(checkout: Path, plugins: Path | None, user: Mapping[str, str], cloud: bool) -> dict[str, str]:
+def _variables(
+    checkout: Path, plugins: Path | None, environ: Mapping[str, str], cloud: bool
+) -> dict[str, str]:
     # The package was called MaxText before it became maxtext.
     assets = [checkout / name / "assets" for name in ("src/maxtext", "src/MaxText", ".")]
-    search_path = [checkout / "src", checkout, plugins, user.get("PYTHONPATH")]
+    search_path = [checkout / "src", checkout, plugins, environ.get("PYTHONPATH")]
     return {
         "DECOUPLE_GCLOUD": "FALSE" if cloud else "TRUE",
         "MAXTEXT_REPO_ROOT": str(checkout),
@@ -150,8 +152,8 @@ def run(
     if plugins:
         words += [f"--csv={table}", f"--html={page}", "--self-contained-html"]
     words += arguments if cloud else _with_marker(arguments)
-    user = child_env.user_variables()
-    variables = _variables(checkout, plugins, user, cloud)
+    environ = child_env.user_variables()
+    variables = _variables(checkout, plugins, environ, cloud)
 
     with log.open("w", errors="replace", buffering=1) as file:
 
@@ -165,7 +167,7 @@ def run(
         settings = [f"{name}={value}" for name, value in variables.items()]
         keep(f"$ cd {shlex.quote(str(checkout))} && {shlex.join(['env', *settings, *words])}")
         command = inside(generation.env_script, words)
-        finished = process.run(command, env=user | variables, cwd=checkout, check=False, on_line=tee)
+        finished = process.run(command, env=environ | variables, cwd=checkout, check=False, on_line=tee)
     written = [str(path) for path in (page, table, junit, log) if path.exists()]
     return PytestResult(finished.returncode, *_counts(junit), written)
 

@@ -11,5 +11,5 @@ from rocm_jax_install.cluster.launchers.ssh import Ssh
 LAUNCHERS: dict[str, type[Launcher]] = {"local": Local, "slurm": Slurm, "ssh": Ssh}
 
 
-def launcher_for(nodes: Nodes, env: Mapping[str, str]) -> Launcher:
-    return LAUNCHERS[nodes.engine](nodes, env)
+def launcher_for(request: Nodes, env: Mapping[str, str]) -> Launcher:
+    return LAUNCHERS[request.engine](request, env)

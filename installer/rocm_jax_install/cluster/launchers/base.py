@@ -19,9 +19,9 @@ AgentCommand = Callable[[str], list[str]]
 Interruption = Literal["time-limit", "preempted", "node-lost", "stopped"]
 
 
-def node_timeout(user: Mapping[str, str]) -> int:
+def node_timeout(environ: Mapping[str, str]) -> int:
     """The seconds of silence after which either end gives the other up."""
-    text = user.get(TIMEOUT_VARIABLE) or "30"
+    text = environ.get(TIMEOUT_VARIABLE) or "30"
     if not text.isdecimal() or int(text) < 3:
         raise BadInput(f"{TIMEOUT_VARIABLE} must be 3 seconds or more, not `{text}`")
     return int(text)
