@@ -68,7 +68,7 @@ class Trainer:
 
         def object_to_errors(_node: Node, line: str) -> str | None:
             nonlocal has_objected
-            if has_objected or not (error := patterns.search(line)):
+            if has_objected or not (error := patterns.search(line.encode(errors="replace"))):
                 return None
             has_objected = True
             time.sleep(_TRACEBACK_SECONDS)

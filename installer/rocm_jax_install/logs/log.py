@@ -18,11 +18,9 @@ class Log:
         self._lines_in: dict[Path, int] = {}
         self._unread = self._read_pieces()
 
-    def blocks(self) -> Iterator[str]:
-        """The blocks of whole lines that have not been read yet."""
-        for block in self._unread:
-            self.scan.feed(block)
-            yield block
+    def blocks(self) -> Iterator[bytes]:
+        """The blocks of whole lines that have not been read yet, in UTF-8."""
+        return map(self.scan.feed, self._unread)
 
     def read(self) -> "Log":
         """Scan whatever is left."""

@@ -84,9 +84,10 @@ class Scan:
         self._common: set[bytes] = set()
         self._variants: collections.Counter[str] = collections.Counter()
 
-    def feed(self, block: str) -> None:
-        """Take whole lines, each ending with \\n."""
-        data = self._tail + block.encode(errors="replace")
+    def feed(self, block: str) -> bytes:
+        """Take whole lines, each ending with \\n. Returns them in UTF-8, which is costly to make twice."""
+        encoded = block.encode(errors="replace")
+        data = self._tail + encoded
         for typeset, plain in _TYPESET.items():
             if typeset in block:
                 data = data.replace(typeset.encode(), plain.encode())
@@ -98,6 +99,7 @@ class Scan:
         self._tail = data[cut:]
         wanted = {text: at for text, at in offsets.items() if not (outlived and text in self._common)}
         self._scan(data, cut, wanted)
+        return encoded
 
     def finish(self) -> None:
         """Read what is left, and free the working memory, as a job may have hundreds of logs."""

@@ -22,8 +22,7 @@ class Step:
 
     @property
     def finite(self) -> bool:
-        figures = (self.loss, self.tflops_per_device, self.tokens_per_device)
-        return all(figure is None or math.isfinite(figure) for figure in figures)
+        return math.isfinite((self.loss or 0) + (self.tflops_per_device or 0) + (self.tokens_per_device or 0))
 
 
 @dataclass(frozen=True, slots=True)

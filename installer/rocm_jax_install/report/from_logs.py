@@ -92,7 +92,7 @@ def _take_over(folder: Path, result: Result) -> list[RunResult]:
             run.log = _printable(os.path.abspath(folder / run.log))
             text = LogText()
             for block in read_blocks(run.log) if os.path.isfile(run.log) else ():
-                text.add(block)
+                text.add(block.encode(errors="replace"))
             run.excerpt = text.excerpt()
     return earlier.sweeps
 

@@ -4,20 +4,23 @@ import collections
 import re
 
 from rocm_jax_install.base import console
+from rocm_jax_install.logs.search import TextSearch
 from rocm_jax_install.report import sweeps
 from rocm_jax_install.report.rules import ErrorPatterns
 
 _HEAD_LINES, _TAIL_LINES, _LINE_LENGTH = 300, 1200, 500
-_SETTINGS = (
-    re.compile(
-        r"Config param (model_name|per_device_batch_size|max_target_length|quantization|dtype)"
-        r": ?([^\s\x1b]{0,100})"
-    ),
-    re.compile(r"System Information: (Jax Version|Jaxlib Version): ([^\s\x1b]{1,100})"),
-    re.compile(r"(Num_devices): (\d{1,9})"),
-)
-_SAVED = re.compile(r"inished save in *(\d+(?:\.\d+)?) *second")
-_LOADED = re.compile(r"/jax/orbax/read\b.{0,400}?time elapsed: *(\d+(?:\.\d+)?) *s")
+# By the text that each starts with, which is far quicker to look for. Each finds a name and a value.
+_FACTS = {
+    start: re.compile(start + rest)
+    for start, rest in {
+        b"Config param ": rb"(model_name|per_device_batch_size|max_target_length|quantization|dtype)"
+        rb": ?([^\s\x1b]{0,100})",
+        b"System Information: ": rb"(Jax Version|Jaxlib Version): ([^\s\x1b]{1,100})",
+        b"Num_": rb"(devices): (\d{1,9})",
+        b"inished ": rb"(save) in *(\d+(?:\.\d+)?) *second",
+        b"/jax/orbax/": rb"(read)\b.{0,400}?time elapsed: *(\d+(?:\.\d+)?) *s",
+    }.items()
+}
 
 
 class LogText:
@@ -29,30 +32,28 @@ class LogText:
         self.load_seconds: float | None = None
         # The first line that matches an error pattern.
         self.error: str | None = None
+        self._search = TextSearch(_FACTS)
         self._head: list[str] = []
         # The last block may be a single line, and the one before it short.
-        self._latest_blocks: collections.deque[str] = collections.deque(maxlen=3)
+        self._latest_blocks: collections.deque[bytes] = collections.deque(maxlen=3)
         self._is_whole = True
 
-    def add(self, block: str, patterns: ErrorPatterns | None = None) -> None:
-        for pattern in _SETTINGS:
-            self.settings.update(pattern.findall(block))
-        if saves := _SAVED.findall(block):
-            self.save_seconds = float(saves[-1])
-        if loads := _LOADED.findall(block):
-            self.load_seconds = max(self.load_seconds or 0.0, *map(float, loads))
+    def add(self, block: bytes, patterns: ErrorPatterns | None = None) -> None:
+        for start, offset in self._search.first_offsets(block).items():
+            for name, value in _FACTS[start].findall(block, offset):
+                self._note(name.decode(), value.decode(errors="replace"))
         if patterns and not self.error:
             self.error = patterns.search(block)
         if room := _HEAD_LINES - len(self._head):
-            *first, block = block.split("\n", room)
-            self._head += map(shortened, first)
+            *first, block = block.split(b"\n", room)
+            self._head += (shortened(line.decode()) for line in first)
         if len(self._latest_blocks) == self._latest_blocks.maxlen:
             self._is_whole = False
         self._latest_blocks.append(block)
 
     def excerpt(self) -> str:
         """The whole of a short log, or the two ends of a long one, without secrets."""
-        lines = "".join(self._latest_blocks).split("\n")[:-1]
+        lines = b"".join(self._latest_blocks).decode().split("\n")[:-1]
         gap = [] if self._is_whole and len(lines) <= _TAIL_LINES else ["[... lines left out ...]"]
         return "\n".join([*self._head, *gap, *map(shortened, lines[-_TAIL_LINES:])])
 
@@ -63,12 +64,20 @@ class LogText:
 
     @property
     def devices(self) -> int | None:
-        return self._whole_number("Num_devices")
+        return self._whole_number("devices")
 
     @property
     def versions(self) -> dict[str, str]:
         names = {"jax": "Jax Version", "jaxlib": "Jaxlib Version"}
         return {name: self.settings[key] for name, key in names.items() if key in self.settings}
+
+    def _note(self, name: str, value: str) -> None:
+        if name == "save":
+            self.save_seconds = float(value)
+        elif name == "read":
+            self.load_seconds = max(self.load_seconds or 0.0, float(value))
+        else:
+            self.settings[name] = value
 
     def _precision(self) -> str | None:
         if "quantization" not in self.settings:

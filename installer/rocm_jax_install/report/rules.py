@@ -95,14 +95,14 @@ class ErrorPatterns:
         ]
         self._sieve = _sieve([pattern.pattern for _, pattern in self._patterns])
 
-    def search(self, text: str) -> str | None:
+    def search(self, data: bytes) -> str | None:
         """The pattern's name and the line that it matched, in one line or a block of them."""
-        text = strip_colours(text)
         if self._sieve:
             hits: list[int] = []
-            self._sieve.scan(text.encode(errors="replace"), lambda number, *_: hits.append(number))
+            self._sieve.scan(data, lambda number, *_: hits.append(number))
             if not hits:
                 return None
+        text = strip_colours(data.decode())
         matches = [(match.start(), name) for name, each in self._patterns if (match := each.search(text))]
         if not matches:
             return None

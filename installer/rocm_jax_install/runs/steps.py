@@ -49,10 +49,10 @@ class History:
     remarks: list[str]
 
 
-def read_history(run: Run, on_block: Callable[[AttemptLogs, str], None]) -> History:
+def read_history(run: Run, on_block: Callable[[AttemptLogs, bytes], None]) -> History:
     """Reads the first rank's log of each attempt. `on_block` sees its text on the way."""
 
-    def blocks_of(attempt: AttemptLogs) -> Iterator[str]:
+    def blocks_of(attempt: AttemptLogs) -> Iterator[bytes]:
         for block in attempt.logs[0].blocks() if attempt.logs else ():
             on_block(attempt, block)
             yield block
@@ -80,19 +80,18 @@ def read_history(run: Run, on_block: Callable[[AttemptLogs, str], None]) -> Hist
 class _LoggedSteps:
     """What one log reports of its lowest rank's last run, as CVS reads only node 0's log of one run."""
 
-    def __init__(self, blocks: Iterable[str]) -> None:
+    def __init__(self, blocks: Iterable[bytes]) -> None:
         self.not_finite: Step | Evaluation | None = None
         self._rank: int | None = None
         self._is_shared = False
         self._repeats = self._restarts = self._damaged = 0
         self._previous_line = ""
         self._start_again()
+        # Each line waits for the next, as the last one may be cut off.
         last_line = ""
-        for block in blocks:
-            *lines, last_line = [last_line, *block[:-1].split("\n")]
-            for line in lines:
-                if "step" in line:
-                    self._read(line)
+        for line in _lines_about_steps(blocks):
+            self._read(last_line)
+            last_line = line
         self._is_cut_off = _is_cut_off(strip_colours(last_line), self._previous_line)
         if not self._is_cut_off:
             self._read(last_line)
@@ -162,6 +161,14 @@ class _LoggedSteps:
         self._words_of_last_step = f"completed step: {step.step},"
         figures = (step.step, step.loss, step.seconds, step.tflops_per_device, step.tokens_per_device)
         self._figures.extend([math.nan if figure is None else figure for figure in figures])
+
+
+def _lines_about_steps(blocks: Iterable[bytes]) -> Iterator[str]:
+    for block in blocks:
+        end = 0
+        while (found := block.find(b"step", end)) >= 0:
+            start, end = block.rfind(b"\n", 0, found) + 1, block.find(b"\n", found)
+            yield block[start:end].decode()
 
 
 def _figures_in(line: str) -> Step | Evaluation | None:
