@@ -313,6 +313,7 @@ def test_real_data_fetches_the_tokenizer_first(bench, tmp_path, repository):
 @slow
 def test_two_nodes_over_ssh(bench, stack, tmp_path):
     sweeps = {"good": {}, "bad": {"oom_at": 3, "only_rank": 1}}
+    sweeps["silent"] = {"exit_at": 0, "only_rank": 1}
     bench(write_config(tmp_path, {"good": {}}, gpus_per_node=1), "--out", "one")
     (tmp_path / "lab").mkdir()
     cluster = tmp_path / "cluster.json"
@@ -334,7 +335,7 @@ def test_two_nodes_over_ssh(bench, stack, tmp_path):
         }
         result = on_two({"NCCL_IB_HCA": "rdma0", "NCCL_IB_DISABLE": "1"}, "tcp")
         assert not lab.leftovers()
-    assert list(failures(result)) == [("bad", "training")]
+    assert [sweep for sweep, _ in failures(result)] == ["bad", "silent"]
     assert failures(result)["bad", "training"].startswith("Rank 1 (node2) was stopped")
     assert result["metrics"]["training.scaling_efficiency_pct"] == pytest.approx(90)
     assert "rank-1.log" in (tmp_path / "tcp/report.html").read_text()

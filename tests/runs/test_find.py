@@ -90,6 +90,22 @@ def test_the_launchers_record_comes_first(tmp_path, ending, last_lines, status, 
     assert explained["reason"] in run("explain", tmp_path, expect=1).stdout
 
 
+def test_a_last_step_that_is_saved_but_not_logged_is_done(tmp_path):
+    attempt = {"number": 1, "started": 1, "logs": ["rank-0.log"], "ending": "finished"}
+    record = {"format": 1, "attempts": [attempt | {"planned_steps": 100, "checkpoint": 99}]}
+    log = steps(98) + "Training stopped: Job is preempted.\n" + steps(98, 99)
+    explained, reported = both(write(tmp_path, {"rank-0.log": log, "attempts.json": json.dumps(record)}))
+    assert (explained["status"], explained["findings"], reported["verdict"]) == ("passed", [], "PASS")
+
+
+def test_a_metrics_file_is_judged_by_its_runs_record(tmp_path):
+    attempt = {"number": 1, "started": 1, "logs": ["rank-0.log"], "ending": "hang"}
+    texts = {"attempts.json": json.dumps({"format": 1, "attempts": [attempt]})}
+    write(tmp_path, texts | {"metrics.jsonl": '{"learning/loss": 2.0, "step": 0.0}\n'})
+    explained, reported = both(tmp_path / "metrics.jsonl")
+    assert (explained["status"], reported["verdict"]) == ("failed", "FAIL")
+
+
 def test_a_log_that_fails_before_its_first_step_fails_in_both(tmp_path):
     explained, reported = both(write(tmp_path, {"run.log": PLAN + FAULT}) / "run.log")
     assert (explained["status"], reported["verdict"]) == ("failed", "FAIL")

@@ -94,11 +94,7 @@ class Bench:
         outcome, evidence = self._train(launch)
         if evidence:
             gpu, meant = evidence.gpu, gpu_models.by_name(self._plan.suite.gpu or "")
-            outcome.precision = (
-                evidence.text.shape.precision
-                or launch.training.precision
-                or sweeps.label(launch.name).precision
-            )
+            outcome.precision = evidence.precision(launch.name) or launch.training.precision
             hardware = evidence.hardware(gpu, outcome.precision)
             criteria = Criteria(self._rules_for(launch.name, hardware.nodes), self._limits, gated=True)
             assess.add_metrics(outcome, evidence, hardware, criteria)
@@ -159,10 +155,8 @@ class Bench:
             return RunResult(name=launch.name, checks=[_failed("training", failure)]), None
         evidence = assess.gather(run, self._plan.suite.rules)
         outcome = assess.health(launch.name, evidence, gated=True)
-        outcome.model, outcome.log = (
-            self._plan.suite.model,
-            str(run.latest.logs[0].path.relative_to(self._folder)),
-        )
+        outcome.model = self._plan.suite.model
+        outcome.log = str(run.latest.logs[0].path.relative_to(self._folder))
         # As in CVS, every node must log its steps. Primus need not show every rank's lines.
         silent = [log for log in run.latest.logs if not log.scan.last_step]
         if silent and outcome.status == "PASS" and (launch.training.direct or self._plan.suite.config):
@@ -195,6 +189,5 @@ class Bench:
 
 
 def _failed(name: str, failure: Failure) -> Check:
-    return Check(
-        name=name, status="FAIL", detail=console.plain("; ".join([failure.summary, *failure.details]))
-    )
+    detail = console.plain("; ".join([failure.summary, *failure.details]))
+    return Check(name=name, status="FAIL", detail=detail)

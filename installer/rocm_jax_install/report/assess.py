@@ -9,7 +9,7 @@ from rocm_jax_install.host import gpu_models
 from rocm_jax_install.host.gpu_models import GpuModel
 from rocm_jax_install.logs.findings import describe
 from rocm_jax_install.logs.steps import Evaluation, Step
-from rocm_jax_install.report import attempts, metrics, thresholds
+from rocm_jax_install.report import attempts, metrics, sweeps, thresholds
 from rocm_jax_install.report.log_text import LogText, shortened
 from rocm_jax_install.report.metrics import Hardware
 from rocm_jax_install.report.result import Check, RunResult, Status
@@ -45,6 +45,9 @@ class Evidence:
     def gpu(self) -> GpuModel | None:
         record = self.run.latest.record
         return gpu_models.by_name(record.gpu) if record and record.gpu else None
+
+    def precision(self, sweep: str) -> str | None:
+        return self.text.shape.precision or sweeps.label(sweep).precision
 
     def hardware(self, gpu: GpuModel | None, precision: str | None) -> Hardware:
         """As far as the run's record and its logs tell."""

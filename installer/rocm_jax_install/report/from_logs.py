@@ -18,6 +18,7 @@ from rocm_jax_install.report.metrics import Hardware
 from rocm_jax_install.report.result import Result, RunResult
 from rocm_jax_install.report.thresholds import Thresholds
 from rocm_jax_install.runs.find import Run, is_train_folder, open_run
+from rocm_jax_install.runs.folder import RunFolder
 
 _USUAL_GPUS_PER_NODE = 8
 
@@ -113,7 +114,7 @@ def _sweep(
     shape, logs = evidence.text.shape, evidence.run.latest.logs
     name = name or _guess_name(evidence.run.path, shape, criteria.thresholds)
     name = _as_in_thresholds(name, criteria.thresholds)
-    precision = shape.precision or sweeps.label(name).precision
+    precision = evidence.precision(name)
     hardware = _completed(evidence.hardware(given.gpu, precision), given, configured)
     sweep = assess.health(name, evidence, gated=criteria.gated)
     assess.add_metrics(sweep, evidence, hardware, criteria)
@@ -145,7 +146,7 @@ def _completed(known: Hardware, given: Cluster, configured: Cluster) -> Hardware
 
 
 def _installed_versions(run: Run) -> dict[str, str]:
-    record = (run.path if run.path.is_dir() else run.path.parent) / "installed.json"
+    record = RunFolder(run.path if run.path.is_dir() else run.path.parent).installed
     return results.versions_of(read_stored(Installed, record)) if record.is_file() else {}
 
 

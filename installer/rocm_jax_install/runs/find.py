@@ -37,7 +37,7 @@ class AttemptLogs:
 
 @dataclass(frozen=True)
 class Run:
-    """`path` is its folder, or its only log. There is at least one attempt, and the oldest comes first."""
+    """`path` is the folder or the log that stands for it. It has at least one attempt, oldest first."""
 
     path: Path
     attempts: list[AttemptLogs]
@@ -61,7 +61,7 @@ def open_run(path: Path) -> Run:
         raise BadInput(
             f"{path} holds {len(runs)} runs", details=[str(run.path) for run in runs], hint="Name each run."
         )
-    return runs[0]
+    return Run(path, runs[0].attempts)
 
 
 def open_runs(paths: Iterable[Path]) -> list[Run]:

@@ -62,23 +62,17 @@ def judge_attempt(attempt: AttemptLogs) -> Verdict:
     warnings = [each for each in found if each.is_warning]
     if record:
         findings = _relevant(findings, record)
-    ending, reason = _by_logs(findings, last_step)
-    if record:
-        ending, reason = _by_record(record, findings, _progress(last_step, planned_steps)) or (ending, reason)
-        if ending == "unfinished":
-            # Its ranks exited as if they had finished.
-            ending = "failed"
+        ending, reason = _by_record(record, findings, last_step, planned_steps)
+    else:
+        ending, reason = _by_logs(findings, last_step)
+    reason = reason and plain(reason)
     retry_helps = ending != "finished" and _retry_helps(findings)
-    return Verdict(
-        ending, reason and plain(reason), findings, warnings, last_step, planned_steps, retry_helps
-    )
+    return Verdict(ending, reason, findings, warnings, last_step, planned_steps, retry_helps)
 
 
 def _relevant(findings: list[LogFinding], record: Attempt) -> list[LogFinding]:
     if record.ending == "finished":
-        # MaxText does not log the step at which it is told to stop, which may be the last.
-        is_all_saved = record.planned_steps and record.checkpoint == record.planned_steps - 1
-        return _faults(findings) if is_all_saved else findings
+        return _faults(findings) if _has_saved_all(record) else findings
     if record.ending in _STOPS:
         # Ranks that are stopped complain of it, and of each other. Only a fault that came before counts.
         return [each for each in findings if each.signature.lasting]
@@ -86,16 +80,27 @@ def _relevant(findings: list[LogFinding], record: Attempt) -> list[LogFinding]:
 
 
 def _by_record(
-    record: Attempt, findings: Sequence[LogFinding], progress: str
-) -> tuple[Ending | NoEnding, str] | None:
-    """None where the logs have more to say than the launcher."""
+    record: Attempt, findings: Sequence[LogFinding], last_step: int | None, planned_steps: int | None
+) -> tuple[Ending | NoEnding, str | None]:
+    progress = _progress(last_step, planned_steps)
     if record.ending and record.ending not in ("finished", *_STOPS):
         return record.ending, _reason_for_fault(record, findings, progress)
-    if record.ending == "finished" or not all(each.signature.lead for each in findings):
-        return None
-    if record.ending:
+    ending, reason = _by_logs(findings, last_step)
+    if ending == "failed":
+        return ending, reason
+    if record.ending is None and ending != "stopped":
+        return "running", f"The run is {progress}: it is still going, or its launcher was killed"
+    if record.ending and record.ending != "finished":
         return record.ending, f"{record.reason or 'Stopped'}, {progress}"
-    return "running", f"The run is {progress}: it is still going, or its launcher was killed"
+    if _has_saved_all(record):
+        return "finished", None
+    # Ranks that exit as if they had finished, before their last step, have failed.
+    return "failed" if ending == "unfinished" else ending, reason
+
+
+def _has_saved_all(record: Attempt) -> bool:
+    """MaxText does not log the step at which it is told to stop, which may be the last."""
+    return record.checkpoint is not None and record.checkpoint + 1 == record.planned_steps
 
 
 def _by_logs(findings: Sequence[LogFinding], last_step: int | None) -> tuple[Ending | NoEnding, str | None]:
