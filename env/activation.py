@@ -21,6 +21,7 @@ def _quote(value: str) -> str:
 
 def _settings(activation: Activation) -> Iterator[str]:
     yield f"_rji_drops_rocm={'yes' if activation.drops_foreign_rocm else ''}"
+    yield f"_rji_own_rocm={_quote(activation.own_rocm)}"
     for name in activation.unset:
         yield f"_rji_unset {name}"
     for name, value in sorted(activation.fixed.items()):

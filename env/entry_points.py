@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from rocm_jax_install.base import console, files
@@ -55,6 +56,14 @@ def update_prefix(prefix: Prefix) -> None:
             _update(path, text)
         except OSError as error:
             console.warn(f"Cannot write {path}: {error.strerror}")
+
+
+def write_python_defaults(generation: Generation, defaults: Mapping[str, str]) -> None:
+    """A Python that is started without env.sh must not train on the CPU, or without the guard against NaN."""
+    # One line, as Python runs only those lines of such a file that start with `import`.
+    update = f"os.environ.update({dict(defaults)!a} | dict(os.environ))"
+    text = f'import os; "_RJI_NAMES" in os.environ or {update}\n'
+    (generation.site_packages / "rocm-jax-defaults.pth").write_text(text)
 
 
 def replace_activate_scripts(generation: Generation) -> None:

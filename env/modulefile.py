@@ -17,6 +17,7 @@ def _quote(value: str) -> str:
 
 def _settings(activation: Activation) -> Iterator[str]:
     yield f"set ::rji_drops_rocm {int(activation.drops_foreign_rocm)}"
+    yield f"set ::rji_own_rocm {_quote(activation.own_rocm)}"
     for name in activation.unset:
         yield f"rji_unset {name}"
     tables = {

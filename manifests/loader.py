@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from rocm_jax_install.manifests.stage_names import builder
 
 SHIPPED = Path(__file__).resolve().parent
 DEFAULT_RELEASE = "v26.5"
+SYSTEM_RELEASE = "system"
 OWN_COPY, OWN_LOCK = "release.toml", "release.lock"
 LONGEST_CHAIN = 32
 
@@ -33,6 +34,8 @@ class Manifest:
     release: Release
     path: Path
     origins: Mapping[str, Path]
+    # The versions of a site's ROCm that it has a [for_rocm] table for.
+    rocm_versions: list[str] = field(default_factory=list)
 
     def where(self, key: str) -> str:
         """`FILE: key`, for the file that last said something at or under this key."""
@@ -72,16 +75,22 @@ def _shareable(data: Any, key: str = "") -> Any:
 
 
 def shipped_names() -> list[str]:
-    names = [path.stem for path in SHIPPED.glob("*.toml")]
+    names = sorted(path.stem for path in SHIPPED.glob("*.toml"))
     return sorted(names, key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
 
 
-def load(reference: str) -> Manifest:
-    """Load a shipped release by its name, or a file by its path."""
+def load(reference: str, rocm_version: str | None = None) -> Manifest:
+    """Load a shipped release by its name, or a file by its path.
+
+    Of its [for_rocm] tables, that of `rocm_version` applies, else the first.
+    """
     path = _locate(reference, Path(), "--release")
     data: Data = {}
     origins: dict[str, Path] = {}
-    for file, own in reversed(_chain(path)):
+    chain = [(file, own, _rocm_tables(own, file)) for file, own in reversed(_chain(path))]
+    rocm_versions = list(dict.fromkeys(version for _, _, tables in chain for version in tables))
+    rocm_version = rocm_version or next(iter(rocm_versions), None)
+    for file, own, tables in chain:
         _remove_keys(data, own.pop("remove", []), file)
         # These describe one release, so they are not handed down.
         _merge(
@@ -91,8 +100,11 @@ def load(reference: str) -> Manifest:
             origins,
         )
         _merge(data, own, file, origins)
+        if rocm_version in tables:
+            _merge(data, {"rocm": {"version": rocm_version}}, file, origins)
+            _merge(data, tables[rocm_version], file, origins)
     try:
-        manifest = Manifest(release_model().model_validate(data), path, origins)
+        manifest = Manifest(release_model().model_validate(data), path, origins, rocm_versions)
     except ValidationError as error:
         _refuse([_describe(each, data, origins, path) for each in error.errors()])
         raise
@@ -101,6 +113,16 @@ def load(reference: str) -> Manifest:
         complaints.append(("python.lock", f"{manifest.lock_path} does not exist"))
     _refuse([f"{manifest.where(key)}: {complaint}" for key, complaint in complaints])
     return manifest
+
+
+def _rocm_tables(own: Data, file: Path) -> dict[str, Data]:
+    """Takes the [for_rocm] tables out of one file's keys."""
+    tables = own.pop("for_rocm", {})
+    if isinstance(tables, dict) and all(
+        re.fullmatch(r"\d+\.\d+", version) and isinstance(table, dict) for version, table in tables.items()
+    ):
+        return tables
+    raise BadInput(f'{file}: for_rocm: name each table by two numbers in quotes, as in [for_rocm."7.2"]')
 
 
 def _refuse(complaints: list[str]) -> None:
@@ -233,5 +255,10 @@ def json_schema() -> Data:
     schema["properties"] |= {
         "extends": {"type": "string", "description": "A shipped release, or a file relative to this one"},
         "remove": {"type": "array", "items": {"type": "string"}, "description": "Inherited keys to drop"},
+        "for_rocm": {
+            "type": "object",
+            "additionalProperties": {"$ref": "#"},
+            "description": 'Keys that apply on one version of the site\'s ROCm, such as "7.2"',
+        },
     }
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -115,6 +115,8 @@ class Activation(Stored):
     words: dict[str, str] = {}
     unset: list[str] = []
     drops_foreign_rocm: bool = False
+    # The site's ROCm that it runs on, whose module's entries are therefore not foreign.
+    own_rocm: str = ""
     # Joins LD_LIBRARY_PATH when PRIMUS_JAX_KEEP_ROCM_LD=1.
     build_libraries: list[str] = []
 
@@ -132,6 +134,8 @@ class Choices(Stored):
     release: str | None
     python: str
     python_libraries: list[str] = []
+    # The folder of the site's ROCm, with its links as the user named it.
+    rocm: str | None = None
     optional_stages: list[str] = []
     tensorflow: str | None = None
     te_from_source: bool = False

@@ -36,6 +36,8 @@ TENSORFLOW_VARIANTS = ("tf_source", "tf_cpu_fix")
 TE_SOURCE = "te_source"
 # Beside the stages, [estimates] has te_source and these: ROCm from wheels, and the work on all packages.
 ROCM_WHEELS, PACKAGES = "rocm_wheels", "packages"
+# The site's ROCm costs nothing, and must not borrow the tarball's figures.
+ROCM_SYSTEM = "rocm_system"
 STAGE_WORDS = ("all", *STAGE_NAMES, TE_SOURCE)
 
 

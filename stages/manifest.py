@@ -22,6 +22,7 @@ class Manifest(Stage[Settings]):
             "release": self.release.name,
             "release file": choices.release or "(its own copy)",
             "targets": ";".join(self.target.arch),
+            **({"chosen ROCm": choices.rocm} if choices.rocm else {}),
             "chosen TensorFlow": choices.tensorflow or "(the release's)",
             "Python's libraries": ":".join(choices.python_libraries),
             **{f"${name}": value for name, value in environment.defaults.items()},

@@ -1,4 +1,4 @@
-"""ROCm: TheRock's tarball, unpacked into the store, or AMD's rocm-sdk wheels, expanded in the venv."""
+"""ROCm: TheRock's tarball in the store, AMD's rocm-sdk wheels in the venv, or links to the site's own."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from rocm_jax_install.building.runpaths import Relocation
 from rocm_jax_install.building.stage import Description, Provided, Stage
 from rocm_jax_install.building.target import Target
 from rocm_jax_install.host.preflight import Needs
-from rocm_jax_install.manifests.record import Component, Installed
+from rocm_jax_install.manifests.record import Activation, Component, Installed
 from rocm_jax_install.manifests.release import Release
 from rocm_jax_install.manifests.schema import (
     Distributions,
@@ -28,8 +28,8 @@ from rocm_jax_install.manifests.schema import (
     WithPackages,
 )
 from rocm_jax_install.manifests.schema import Target as GfxTarget
-from rocm_jax_install.manifests.stage_names import ROCM_WHEELS
-from rocm_jax_install.stages import fixups
+from rocm_jax_install.manifests.stage_names import ROCM_SYSTEM, ROCM_WHEELS
+from rocm_jax_install.stages import fixups, rocm_system
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.state.store import Entry, Facts, Inputs
 
@@ -65,6 +65,10 @@ class RocmSettings(WithPackages):
     version: VersionText
     tarball: Tarball | None = None
     wheels: RocmWheels | None = None
+    system: bool = Field(default=False, description="true uses the site's ROCm, of this version's series")
+    gemm_fallback: rocm_system.GemmFallback = Field(
+        default="Triton", description="With `system`: what the plugin uses for GEMMs that hipBLASLt cannot do"
+    )
 
     def pins(self, arch: list[str]) -> Pins:
         yield from super().pins(arch)
@@ -73,8 +77,17 @@ class RocmSettings(WithPackages):
                 yield "wheels", name, PinTable(version=self.version, index=wheels.index)
 
     def contradictions(self, release: Release) -> Iterator[tuple[str, str]]:
-        if bool(self.tarball) == bool(self.wheels):
-            yield "", 'needs `tarball` or `wheels`, not both (`remove = ["rocm.tarball"]` drops one)'
+        if [bool(self.tarball), bool(self.wheels), self.system].count(True) != 1:
+            yield (
+                "",
+                'needs `tarball` or `wheels` or `system`, only one (`remove = ["rocm.tarball"]` drops one)',
+            )
+        if self.system and "rccl" in release.tables():
+            yield "system", "[rccl] would be laid over the site's ROCm, which is never written to"
+
+
+def is_the_sites(release: Release) -> bool:
+    return bool((spec := Rocm.spec_in(release)) and spec.system)
 
 
 def from_wheels(target: Target) -> bool:
@@ -83,6 +96,8 @@ def from_wheels(target: Target) -> bool:
 
 def rocm_identity(target: Target) -> str:
     """Which ROCm a build links against. The GPU families of one tarball count as the same."""
+    if site := target.site_rocm:
+        return f"{site.version} of the site, with {site.build}"
     rocm = Rocm(target).spec
     if rocm.tarball is None:
         return f"{rocm.version} from wheels, for {target.python.abi}"
@@ -96,6 +111,8 @@ def relocation(context: BuildContext, stage: Stage[Any], home: str, places: Mapp
     always = ["rocm/lib", "rocm/lib/rocm_sysdeps/lib"] if on_wheels else []
     if stage.is_sites:
         always += [f"{each.name}/lib" for each in (stage, *stage.needed_stages()) if each.installs_tree]
+    if "rocm" in folders and (site := context.target.site_rocm):
+        places = {site.libraries: "rocm/lib", **places}
     return Relocation(
         home,
         {**{context.generation.path / folder: folder for folder in folders}, **places},
@@ -111,7 +128,7 @@ class Rocm(Stage[RocmSettings]):
     explanation = (
         "Installs ROCm inside the prefix, from a tarball or from wheels as the release says. Nothing is "
         "compiled, and the kernel driver stays the host's. --arch chooses the GPUs whose kernels it brings; "
-        "naming only yours keeps the download small."
+        "naming only yours keeps the download small. With --rocm DIR it only links to the site's ROCm."
     )
     activity = "downloading and unpacking"
 
@@ -132,6 +149,9 @@ class Rocm(Stage[RocmSettings]):
         return next(iter(self._every_inputs()), None)
 
     def describe(self) -> Description:
+        if site := self.target.site_rocm:
+            note = rocm_system.note(site, self.target, self.spec.gemm_fallback)
+            return Description(site.settings(), version=site.version, estimate=ROCM_SYSTEM, note=note)
         return Description(
             {"version": self.spec.version, **fixups.setting(self.release, "single_comgr")},
             host=Needs(libraries=("libnuma.so.1",)),
@@ -143,7 +163,8 @@ class Rocm(Stage[RocmSettings]):
         )
 
     def check(self, generation: Generation, record: Installed) -> str | None:
-        lacking = _lacking(generation.rocm, list(_ESSENTIALS))
+        site = self.target.site_rocm
+        lacking = _lacking(generation.rocm, rocm_system.places(site) if site else list(_ESSENTIALS))
         return f"{lacking[0]} is missing" if lacking else None
 
     def fetch(self, context: BuildContext, step: Step) -> None:
@@ -190,6 +211,9 @@ class Rocm(Stage[RocmSettings]):
         if entry:
             files.link_relative(context.generation.rocm, entry.tree)
             return
+        if site := self.target.site_rocm:
+            rocm_system.link(site, context.generation.rocm)
+            return
         with context.tools.step(self.name, "expanding the SDK") as step:
             command: list[str | Path] = [context.generation.venv / "bin/rocm-sdk", "init"]
             output = process.output_of(command, env=context.tools.env, cwd=context.tools.scratch, step=step)
@@ -207,6 +231,15 @@ class Rocm(Stage[RocmSettings]):
     def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
         if entry:
             return Provided({"rocm": Component.model_validate({**entry.facts, "route": "prebuilt"})})
+        if site := self.target.site_rocm:
+            found = Component(
+                version=site.version, url=site.root.as_uri(), route="prebuilt", reason="the site's own"
+            )
+            activation = Activation(
+                defaults=rocm_system.variables(site, self.target, self.spec.gemm_fallback),
+                own_rocm="" if site.is_shared else str(site.root),
+            )
+            return Provided({"rocm": found}, activation)
         assert self.spec.wheels is not None
         component = context.package_component(self.spec.wheels.names[0], "from the rocm-sdk wheels")
         return Provided({"rocm": component}, path=context.generation.site_packages / DEVEL)

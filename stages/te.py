@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,10 +13,11 @@ from pydantic import Field
 
 from rocm_jax_install.base import files
 from rocm_jax_install.base.console import Step
-from rocm_jax_install.base.errors import Failure
+from rocm_jax_install.base.errors import BadInput, Failure, UnfitHost
 from rocm_jax_install.building.stage import Description, Provided, RoutedStage, short_ref
 from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.record import Activation, Component, Route, StageState
+from rocm_jax_install.manifests.release import Release
 from rocm_jax_install.manifests.schema import (
     Distributions,
     Name,
@@ -25,6 +27,7 @@ from rocm_jax_install.manifests.schema import (
     VersionText,
     WithPackages,
 )
+from rocm_jax_install.manifests.schema import Target as GfxTarget
 from rocm_jax_install.manifests.stage_names import TE_SOURCE
 from rocm_jax_install.stages import fixups
 from rocm_jax_install.stages.extension import JaxExtension
@@ -36,6 +39,8 @@ if TYPE_CHECKING:
 
 
 PREBUILT, REQUESTED, HOST, UNLISTED = "prebuilt", "source-requested", "source-host", "source-unlisted"
+# A distribution packages these apart from the libraries.
+_SDK_FILES = ("bin/hipcc", "include/hip/hip_runtime.h", "include/hipblaslt/hipblaslt.h")
 # Records without a route have only its reason, under this key and in exactly these words.
 _REASON = "from source because"
 _OLD_WORDS = {"you asked for it with --force-source": REQUESTED, "the prebuilt one ": HOST}
@@ -43,23 +48,51 @@ _OLD_WORDS = {"you asked for it with --force-source": REQUESTED, "the prebuilt o
 
 class TeSettings(WithPackages):
     version: VersionText
-    glibc: VersionText = Field(description="The oldest that loads the prebuilt core")
-    glibcxx: VersionText
-    python: VersionText
-    core: Distributions
-    extension: Name = Field(description="The JAX part: a wheel, or an sdist that is compiled here")
-    extension_index: Name
+    targets: list[GfxTarget] = Field(default=[], description="The GPUs that it supports; else the release's")
+    core: Distributions | None = Field(
+        default=None, description="If left out, it is always built from source"
+    )
+    glibc: VersionText = Field(default="0", description="The oldest that loads the prebuilt core")
+    glibcxx: VersionText = "0"
+    python: VersionText = "0"
+    extension: Name = Field(
+        default="", description="The JAX part: a wheel, or an sdist that is compiled here"
+    )
+    extension_index: Name = ""
     source: Source
     source_note: str = Field(default="", description="Said whenever TransformerEngine is built from source")
 
     def pins(self, arch: list[str]) -> Pins:
         yield from super().pins(arch)
-        yield from (
-            ("core", name, PinTable(version=self.version, index=self.core.index)) for name in self.core.names
-        )
+        if core := self.core:
+            yield from (
+                ("core", name, PinTable(version=self.version, index=core.index)) for name in core.names
+            )
 
     def source_pins(self) -> Pins:
-        yield "extension_index", self.extension, PinTable(version=self.version, index=self.extension_index)
+        if self.core and self.extension_index:
+            yield (
+                "extension_index",
+                self.extension,
+                PinTable(version=self.version, index=self.extension_index),
+            )
+
+    def contradictions(self, release: Release) -> Iterator[tuple[str, str]]:
+        for key in ("glibc", "glibcxx", "python", "extension", "extension_index"):
+            if self.core and key not in self.model_fields_set:
+                yield key, "this key is required with `core`"
+
+    @property
+    def core_names(self) -> list[str]:
+        return [canonicalize_name(name) for name in self.core.names] if self.core else []
+
+
+def _require_sdk(rocm: Path) -> None:
+    if lacking := [name for name in _SDK_FILES if not (rocm / name).exists()]:
+        raise UnfitHost(
+            f"TransformerEngine cannot be built against {rocm}, which lacks {', '.join(lacking)}",
+            hint="Ask for ROCm's development packages, or name a whole ROCm with --rocm.",
+        )
 
 
 class TransformerEngine(JaxExtension[TeSettings], RoutedStage[TeSettings]):
@@ -89,6 +122,8 @@ class TransformerEngine(JaxExtension[TeSettings], RoutedStage[TeSettings]):
 
     def choose_route(self, earlier: StageState | None, *, reconsider: bool) -> Route:
         """A route that works is kept, so that neither a pruned nightly nor another node changes it."""
+        if not self.spec.core:
+            return Route(code=UNLISTED, reason="AMD has no prebuilt one for this release")
         same_pin = earlier and earlier.settings.get("release's version") == self.spec.version
         route = self.recorded_route(earlier) if earlier and same_pin else Route(code="")
         if self.target.choices.te_from_source:
@@ -122,13 +157,26 @@ class TransformerEngine(JaxExtension[TeSettings], RoutedStage[TeSettings]):
     def from_source(self) -> bool:
         return self._route.code != PREBUILT
 
+    @property
+    def _unsupported(self) -> list[str]:
+        return [each for each in self.target.arch if each not in (self.spec.targets or self.target.arch)]
+
     def _build_targets(self) -> str:
+        if self._unsupported == self.target.arch:
+            raise BadInput(
+                f"TransformerEngine does not support {', '.join(self._unsupported)}, "
+                f"only {' and '.join(self.spec.targets)}",
+                hint="Leave `te` out: training then uses JAX's own attention.",
+            )
         # Some kernels are compiled only when both targets are, yet always linked.
-        return ";".join(self.release.host.targets if self.release.fixups.te_all_targets else self.target.arch)
+        if self.release.fixups.te_all_targets:
+            return ";".join(self.spec.targets or self.release.host.targets)
+        return ";".join(each for each in self.target.arch if each not in self._unsupported)
 
     def prebuilt_files(self) -> list[tuple[str, str, str]]:
         """(index URL, name, version) of the JAX part, then of the core."""
         spec, indexes = self.spec, self.release.indexes
+        assert spec.core is not None
         core = [
             (indexes[spec.core.index].url, name, spec.version) for name in spec.core.names if spec.core.index
         ]
@@ -160,7 +208,13 @@ class TransformerEngine(JaxExtension[TeSettings], RoutedStage[TeSettings]):
                 note=spec.source_note and f"`te --force-source` gives another version: {spec.source_note}",
                 if_pruned="is compiled from source instead, which takes longer",
             )
-        could_be_prebuilt = self._route.code != UNLISTED and not self._misfit()
+        notes, quicker = [spec.source_note], ""
+        if self._unsupported:
+            notes.append(
+                f"it does not support {', '.join(self._unsupported)}, which keeps JAX's own attention"
+            )
+        if self._route.code != UNLISTED and not self._misfit():
+            quicker = "`te --auto` takes the prebuilt TransformerEngine, which this host can load"
         # AOTriton, which is built along with it, wants liblzma and makes a venv of its own.
         tools = ("nm", "g++", "git", "make", "perl", "pkg-config")
         return Description(
@@ -168,12 +222,11 @@ class TransformerEngine(JaxExtension[TeSettings], RoutedStage[TeSettings]):
             sources=[spec.source],
             host=host,
             build_host=Needs(tools, ("C++ headers", "Python.h", "lzma.h", "ensurepip")),
-            unused_pins=list(map(canonicalize_name, spec.core.names)),
+            unused_pins=spec.core_names,
             version=short_ref(spec.source),
             estimate=TE_SOURCE,
-            note=spec.source_note,
-            quicker="`te --auto` takes the prebuilt TransformerEngine, which this host can load"
-            * could_be_prebuilt,
+            note="; ".join(filter(None, notes)),
+            quicker=quicker,
         )
 
     def _why_source(self) -> str:
@@ -183,6 +236,8 @@ class TransformerEngine(JaxExtension[TeSettings], RoutedStage[TeSettings]):
         from rocm_jax_install.fetching import archive
         from rocm_jax_install.python import index
 
+        if site := self.target.site_rocm:
+            _require_sdk(site.root)
         if self.from_source:
             step.note(f"building from source: {self._why_source()}")
             context.fetch_source(self, self.spec.source, step, submodules=True)
@@ -219,11 +274,7 @@ class TransformerEngine(JaxExtension[TeSettings], RoutedStage[TeSettings]):
         return {**facts, "sha256": self.run_setup(context, step, source, variables, out)}
 
     def provide(self, context: BuildContext, entry: Entry | None) -> Provided:
-        cores = [
-            canonicalize_name(name)
-            for name in self.spec.core.names
-            if canonicalize_name(name) != "transformer-engine"
-        ]
+        cores = [name for name in self.spec.core_names if name != "transformer-engine"]
         if self.release.fixups.te_core_name and not self.from_source:
             with context.tools.step(self.name, "applying fix-ups") as step:
                 for core in cores:
@@ -248,6 +299,6 @@ class TransformerEngine(JaxExtension[TeSettings], RoutedStage[TeSettings]):
             "reason": "the JAX part of the prebuilt TransformerEngine",
         }
         core = context.package_component(
-            self.spec.core.names[-1], "this host's glibc, libstdc++ and Python can load it"
+            self.spec.core_names[-1], "this host's glibc, libstdc++ and Python can load it"
         )
         return {"te": core, "te-jax": Component.model_validate(extension)}

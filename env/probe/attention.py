@@ -13,6 +13,8 @@ from .measure import Array, Device, judge, timed, worst_error
 from .report import CheckResult, describe
 
 TOLERANCE = 3e-2
+# The sequence, the heads and their width.
+GPU_SHAPE = (2048, 16, 128)
 RESULTS = ("output", "dq", "dk", "dv")
 FUSED_CALLS = ("te_fused_attn_forward", "te_fused_attn_backward")
 
@@ -31,7 +33,7 @@ def reference_head(q: Array, k: Array, v: Array, upstream: Array) -> Array:
 @cache
 def problem(on_gpu: bool) -> tuple[Array, Array]:
     """q, k, v and the output's gradient in bf16, and RESULTS in float64: each [1, sequence, heads, width]."""
-    sequence, heads, width = (2048, 16, 128) if on_gpu else (128, 2, 64)
+    sequence, heads, width = GPU_SHAPE if on_gpu else (128, 2, 64)
     operands = np.random.default_rng(0).standard_normal((4, 1, sequence, heads, width)).astype(jnp.bfloat16)
     by_head = [reference_head(*operands[:, 0, :, head].astype(np.float64)) for head in range(heads)]
     return operands, np.stack(by_head, axis=2)[:, np.newaxis]
@@ -57,9 +59,12 @@ def run_and_judge(kernel: Callable[..., Any], device: Device, on_gpu: bool) -> C
     return judge(what, errors[worst], TOLERANCE, tflops=flops / seconds / 1e12)
 
 
+def jax_attention() -> Any:
+    return with_gradients(partial(jax.nn.dot_product_attention, is_causal=True, implementation="xla"))
+
+
 def check_jax_attention(device: Device, on_gpu: bool) -> CheckResult:
-    attend = partial(jax.nn.dot_product_attention, is_causal=True, implementation="xla")
-    return run_and_judge(with_gradients(attend), device, on_gpu)
+    return run_and_judge(jax_attention(), device, on_gpu)
 
 
 def lower_fused_attention(device: Device, on_gpu: bool) -> Any:

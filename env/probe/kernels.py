@@ -1,6 +1,7 @@
 """GEMMs, a solver and random numbers on one device, each against NumPy."""
 
 from functools import lru_cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ GEMM_FORMATS = {
     "fp8 e4m3fnuz": ("float8_e4m3fnuz", "bfloat16", 1e-2),
     "fp8 e4m3fn": ("float8_e4m3fn", "bfloat16", 1e-2),
 }
+GPU_GEMM_SIZE = 8192
 SOLVER_TOLERANCE = 1e-4
 RANDOM_TOLERANCE = 1e-2
 
@@ -25,7 +27,22 @@ def gemm_formats(spec: Spec, index: int, device: Device) -> list[str]:
     if not spec.on_gpu:
         return list(GEMM_FORMATS)
     arch = spec.arch[index] if index < len(spec.arch) else str(getattr(device, "compute_capability", ""))
+    return formats_for(spec, arch)
+
+
+def formats_for(spec: Spec, arch: str) -> list[str]:
+    if arch in spec.without_fp8:
+        return ["f32", "bf16"]
     return ["f32", "bf16", "fp8 e4m3fnuz" if arch.startswith("gfx94") else "fp8 e4m3fn"]
+
+
+def gemm(name: str) -> Any:
+    def multiply(a: Array, b: Array) -> Array:
+        # By default a GPU may round f32 inputs to 10 bits.
+        precision = "highest" if name == "f32" else None
+        return jnp.matmul(a, b.T, precision=precision, preferred_element_type=GEMM_FORMATS[name][1])
+
+    return jax.jit(multiply)
 
 
 @lru_cache(maxsize=1)
@@ -41,16 +58,10 @@ def gemm_problem(input_type: str, size: int) -> tuple[Array, Array, Array, Array
 
 
 def check_gemm(name: str, device: Device, on_gpu: bool) -> CheckResult:
-    input_type, output_type, tolerance = GEMM_FORMATS[name]
-    size = 8192 if on_gpu else 256
+    input_type, _, tolerance = GEMM_FORMATS[name]
+    size = GPU_GEMM_SIZE if on_gpu else 256
     a, b, x, reference = gemm_problem(input_type, size)
-
-    def gemm(a: Array, b: Array) -> Array:
-        # By default a GPU may round f32 inputs to 10 bits.
-        precision = "highest" if name == "f32" else None
-        return jnp.matmul(a, b.T, precision=precision, preferred_element_type=output_type)
-
-    product, seconds = timed(jax.jit(gemm), *jax.device_put((a, b), device), on_gpu=on_gpu)
+    product, seconds = timed(gemm(name), *jax.device_put((a, b), device), on_gpu=on_gpu)
     error = worst_error(np.asarray(product).astype(np.float64) @ x, reference, axis=1)
     return judge(f"{size}³", error, tolerance, tflops=2 * size**3 / seconds / 1e12)
 

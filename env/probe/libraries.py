@@ -2,8 +2,10 @@
 
 import ctypes
 import filecmp
+import importlib
 import os
 import re
+import sys
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
@@ -24,6 +26,40 @@ def check_libraries(spec: Spec, report: Report, when: str = "") -> None:
         report.check(f"rccl{when}", partial(check_rccl, spec))
     if spec.rocm_roots:
         report.check(f"rocm libraries{when}", partial(check_others, spec))
+
+
+def loader_error(library: Path) -> str | None:
+    """Opens it lazily, as JAX does. ctypes would insist on every symbol."""
+    libc = ctypes.CDLL(None)
+    libc.dlopen.restype, libc.dlerror.restype = ctypes.c_void_p, ctypes.c_char_p
+    # Looked up beforehand, as a lookup clears the error.
+    last_error = libc.dlerror
+    return None if libc.dlopen(os.fsencode(library), os.RTLD_LAZY) else os.fsdecode(last_error())
+
+
+def plugin_files(pattern: str) -> list[Path]:
+    return sorted(path for folder in sys.path if folder for path in Path(folder).glob(pattern))
+
+
+def plugin_compilers() -> list[Path]:
+    return plugin_files("jax_plugins/xla_rocm*/*.so")
+
+
+def check_plugin(spec: Spec) -> CheckResult:
+    """The extension that imports needs only HIP. JAX opens the rest later, and hides what fails."""
+    compilers, kernels = plugin_compilers(), plugin_files("jax_rocm*_plugin/*.so")
+    for library in compilers:
+        importlib.import_module(f"jax_plugins.{library.parent.name}")
+        if error := loader_error(library):
+            # A login node may lack a system library that the GPU nodes have.
+            is_certain = spec.compute or ROCM_LIBRARY.match(error)
+            return CheckResult(
+                "failed" if is_certain else "warning", f"{library.name} does not load: {error}"
+            )
+    # Training needs few of these: TheRock has no hipSPARSELt for gfx90a, and _sparse.so names it.
+    if errors := [f"{each.name} does not load: {error}" for each in kernels if (error := loader_error(each))]:
+        return CheckResult("warning", "; ".join(errors))
+    return CheckResult("passed", f"the plugin's {len(compilers) + len(kernels)} libraries load")
 
 
 def mapped_libraries() -> dict[str, list[Path]]:

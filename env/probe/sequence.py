@@ -4,11 +4,13 @@ import importlib
 import importlib.util
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from .compiling import compile_in_child, report_outcomes
 from .imports import check_command, check_imports, check_xla_flags
-from .libraries import check_libraries
+from .libraries import check_libraries, check_plugin, plugin_compilers
 from .report import CheckResult, GpusUnavailable, Report
 from .spec import Spec, read_spec
 
@@ -22,6 +24,11 @@ def main(arguments: list[str]) -> None:
             from .distributed import run_rank
 
             run_rank(spec, spec.distributed, Path(result))
+        case ["--compile", spec_path, results]:
+            from .compile_programs import compile_all
+
+            with open(results, "w", encoding="utf-8") as file:
+                compile_all(read_spec(Path(spec_path)), Report(file))
         case [spec_path, results]:
             probe(read_spec(Path(spec_path)), Path(results))
         case _:
@@ -41,7 +48,10 @@ def probe(spec: Spec, results: Path) -> None:
 
 
 def run_checks(spec: Spec, report: Report) -> None:
-    imported = check_imports(spec, report)
+    with ThreadPoolExecutor() as pool:
+        # The imports end with one long one, which leaves a processor free for this.
+        compiled = pool.submit(compile_in_child, spec) if spec.compile_for else None
+        imported = check_imports(spec, report)
     for stage, command in spec.commands.items():
         report.check(f"check {stage}", partial(check_command, command))
     jax_starts = "jax" in imported or "jax" not in spec.imports
@@ -52,7 +62,11 @@ def run_checks(spec: Spec, report: Report) -> None:
         os.environ["JAX_PLATFORMS"] = "cpu"
     if jax_starts and (spec.rocm_roots or spec.rccl):
         load_together(imported, report)
+    if jax_starts and spec.rocm_roots and plugin_compilers():
+        report.check("plugin libraries", partial(check_plugin, spec))
     check_libraries(spec, report)
+    if compiled:
+        report_outcomes(compiled.result(), report)
 
     if not spec.compute:
         report.skip("compute", "no kernel ran: there is no usable GPU here, or jax is not installed")

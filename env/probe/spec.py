@@ -14,6 +14,15 @@ class Cluster:
 
 
 @dataclass(frozen=True)
+class Target:
+    """A kind of GPU to compile for."""
+
+    arch: str
+    compute_units: int
+    memory_gib: int
+
+
+@dataclass(frozen=True)
 class Spec:
     path: Path
     platform: str
@@ -22,6 +31,9 @@ class Spec:
     kernels: bool
     devices: int | None
     arch: tuple[str, ...]
+    compile_for: tuple[Target, ...]
+    # The architectures that have no fp8, or whose ROCm has no kernels for it.
+    without_fp8: tuple[str, ...]
     imports: tuple[str, ...]
     imports_at_once: int
     # The checks of a site's own stages.
@@ -52,6 +64,8 @@ def read_spec(path: Path) -> Spec:
         kernels=keys.get("kernels", True),
         devices=keys.get("devices"),
         arch=tuple(keys.get("arch", ())),
+        compile_for=tuple(Target(**each) for each in keys.get("compile_for", ())),
+        without_fp8=tuple(keys.get("without_fp8", ())),
         imports=tuple(keys.get("imports", ())),
         imports_at_once=keys.get("imports_at_once", 1),
         commands=keys.get("commands", {}) if keys.get("kernels", True) else {},

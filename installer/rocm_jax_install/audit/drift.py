@@ -13,6 +13,7 @@ from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.env import child_env
 from rocm_jax_install.fetching import git
 from rocm_jax_install.fetching.cache import Cache
+from rocm_jax_install.host import site_rocm
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.python import contents, site
 from rocm_jax_install.state.prefix import Generation, Prefix
@@ -139,6 +140,8 @@ class Audit:
             yield Drift("file", "env.sh", message, repair=f"ln -sT --backup=numbered current/env.sh {quoted}")
 
     def _rocm(self) -> Iterator[Drift]:
+        if change := site_rocm.change_since(self.record):
+            yield Drift("component", "rocm", change.message, repair=self._command())
         state = self.record.stages.get("rocm")
         if not (state and state.entry):
             return

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rocm_jax_install.fetching.git import is_commit, source_key
 from rocm_jax_install.host.interpreter import Interpreter
+from rocm_jax_install.host.site_rocm import SiteRocm
 from rocm_jax_install.manifests.loader import Manifest
 from rocm_jax_install.manifests.record import Choices, Route
 from rocm_jax_install.manifests.release import Release
@@ -29,6 +30,8 @@ class Target:
     versions: Mapping[str, str] | None = None
     # For the stages that can be made in several ways.
     routes: Mapping[str, Route] = field(default_factory=dict)
+    # For a release that brings no ROCm of its own.
+    site_rocm: SiteRocm | None = None
 
     @property
     def release(self) -> Release:

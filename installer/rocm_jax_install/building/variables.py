@@ -61,5 +61,6 @@ def combine(parts: Iterable[Activation]) -> Activation:
         words={name: word for part in listed for name, word in part.words.items() if name not in taken},
         unset=unset,
         drops_foreign_rocm=any(part.drops_foreign_rocm for part in listed),
+        own_rocm=next((part.own_rocm for part in listed if part.own_rocm), ""),
         build_libraries=[entry for part in listed for entry in part.build_libraries],
     )

@@ -42,6 +42,7 @@ _INSTALL_OPTIONS = [
         help="A shipped release or your own manifest. [default: the prefix's own, else v26.5]",
     ),
     click.option("--cpu", is_flag=True, help="Short for --release cpu."),
+    _options.rocm_option,
     click.option("--arch", metavar="LIST", help="GPU targets, such as gfx942 or mi355x. [default: detected]"),
     click.option(
         "--python", metavar="PATH", help="The interpreter. [default: a Python 3.12, found or fetched]"
@@ -118,6 +119,7 @@ def make_request(first_word: str, options: Mapping[str, Any]) -> Request:
         train=options["train"],
         verify_timeout=options["verify_timeout"],
         link_packages=options["link_packages"],
+        rocm=options["rocm"],
     )
     if options["list_stages"]:
         return replace(request, prefix=_options.optional_prefix(options["prefix"]) or request.prefix)
@@ -131,7 +133,7 @@ def named_manifest(arguments: list[str], command: click.Command) -> Manifest:
         "all", list(arguments), resilient_parsing=True, help_option_names=HELP_FLAGS
     ).params
     prefix = _options.optional_prefix(given["prefix"]) or Prefix(_options.absolute("/nonexistent"))
-    request = Request(prefix, release="cpu" if given["cpu"] else given["release"])
+    request = Request(prefix, release="cpu" if given["cpu"] else given["release"], rocm=given["rocm"])
     return load_manifest(request, preparation.active_record(prefix))[0]
 
 

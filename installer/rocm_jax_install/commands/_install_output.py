@@ -101,6 +101,15 @@ def _speeds(verification: Verification) -> list[str]:
     return [f"{name} {tflops:.3g}" for name, tflops in slowest.items()]
 
 
+def _compiled(verification: Verification) -> list[str]:
+    """The targets for which every program compiled without a GPU."""
+    statuses: dict[str, set[str]] = {}
+    for check in verification.checks:
+        if check.name.startswith("compile "):
+            statuses.setdefault(check.name.split()[-1], set()).add(check.status)
+    return [arch for arch, found in statuses.items() if found == {"passed"}]
+
+
 def summarise(request: Request, outcome: InstallResult, seconds: float, as_json: bool) -> None:
     record, prefix = outcome.record, request.prefix.path
     result = record.verification
@@ -127,9 +136,17 @@ def summarise(request: Request, outcome: InstallResult, seconds: float, as_json:
     if outcome.verified:
         if speeds := _speeds(result):
             console.say(f"  TFLOP/s: {', '.join(speeds)}")
+        if compiled := _compiled(result):
+            console.say(
+                f"  Compiled, but not run, for {', '.join(compiled)}: GEMM, attention, a sharded step"
+            )
+        warnings: dict[str, list[str]] = {}
         for check in result.checks:
             if check.status == "warning":
-                console.say(f"  warning: {check.name}: {check.detail}")
+                warnings.setdefault(check.detail, []).append(check.name)
+        for detail, names in warnings.items():
+            others = f" and {len(names) - 1} more" if names[1:] else ""
+            console.say(f"  warning: {names[0]}{others}: {detail}")
     if result.status == "unverified" and "jax" in record.stages:
         where = " on a GPU node" if record.platform == "rocm" else ""
         console.say(f"  To complete it{where}: rocm-jax-install verify --prefix {shlex.quote(str(prefix))}")

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.env.child_env import user_variables
 from rocm_jax_install.state.prefix import Generation, Prefix
@@ -27,6 +28,14 @@ mirror_option = click.option(
 cache_option = click.option(
     "--cache", metavar="DIR", type=click.Path(), help="Share downloads and builds with other prefixes here."
 )
+rocm_option = click.option(
+    "--rocm",
+    metavar="DIR",
+    type=click.Path(),
+    # Its links stay, so that a later run follows /opt/rocm to where it leads then.
+    callback=lambda _context, _option, path: os.path.abspath(os.path.expanduser(path)) if path else None,
+    help="Use the site's ROCm in DIR, and compile nothing: the release `system`.",
+)
 offline_option = click.option("--offline", is_flag=True, help="Use no network; fail if something is missing.")
 
 
@@ -42,9 +51,13 @@ def optional_prefix(option: str | None, *, changes_it: bool = False) -> Prefix |
 
 
 def mark_in_use(generation: Generation) -> None:
-    """Keep `clean` from deleting it until the current command ends."""
+    """Keep `clean` from deleting it until the current command ends, and say if its ROCm has changed."""
+    from rocm_jax_install.host import site_rocm
     from rocm_jax_install.state import marks
 
+    record = generation.record()
+    if change := site_rocm.change_since(record):
+        console.warn(f"{change.message}. To go on with what is there now: {site_rocm.repair(record)}")
     context = click.get_current_context()
     if not (context.params.get("dry_run") or context.params.get("sbatch")):
         context.with_resource(marks.in_use(generation, context.info_name or ""))

@@ -35,8 +35,12 @@ def _settings(stage: type[Stage[Any]], release: Release) -> Iterator[str]:
     elif isinstance(source, Download):
         yield f"Source: {source.url}"
     if isinstance(table, TeSettings):
-        yield f"Prebuilt for: glibc {table.glibc} or later, Python {table.python}"
-        yield from [f"From source: {table.source_note}"] if table.source_note else []
+        if table.core:
+            yield f"Prebuilt for: glibc {table.glibc} or later, Python {table.python}"
+        if table.targets:
+            yield f"Only for: {', '.join(table.targets)}"
+        if table.source_note:
+            yield f"From source: {table.source_note}"
     if isinstance(table, BuildSettings):
         checks = [*(f"import {module}" for module in table.check.imports), shlex.join(table.check.command)]
         yield from [f"Checked by: {'; '.join(filter(None, checks))}"] if any(checks) else []

@@ -20,6 +20,7 @@ from rocm_jax_install.commands import _nodes, _options
     help="The release to be fit for. [default: the prefix's own, else v26.5]",
 )
 @click.option("--cpu", is_flag=True, help="Short for --release cpu.")
+@_options.rocm_option
 @click.option("--arch", metavar="LIST", help="Check this host as one that installs for other nodes' GPUs.")
 @click.option("--python", metavar="PATH", help="The interpreter that an install would use.")
 @click.option(
@@ -41,6 +42,7 @@ def command(
     prefix: str | None,
     release: str | None,
     cpu: bool,
+    rocm: str | None,
     arch: str | None,
     python: str | None,
     sysroot: str | None,
@@ -70,6 +72,7 @@ def command(
         passed = {
             "prefix": named and named.path,
             "release": "cpu" if cpu else release,
+            "rocm": rocm,
             "arch": arch,
             "python": python,
         }
@@ -83,7 +86,7 @@ def command(
     root = captured_root(_options.absolute(sysroot)) if sysroot else LIVE
     # A capture of another host has nothing to do with the prefix that this shell happens to use.
     place = _options.optional_prefix(prefix) if prefix or root == LIVE else None
-    subject = find_subject(place, "cpu" if cpu else release, arch, python, on_this_host=root == LIVE)
+    subject = find_subject(place, "cpu" if cpu else release, arch, python, rocm, on_this_host=root == LIVE)
     examination = examine(root, os.environ, subject)
     if as_json:
         console.emit_json(presentation.as_data(examination))

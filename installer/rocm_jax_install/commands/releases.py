@@ -12,6 +12,7 @@ from rocm_jax_install.env.child_env import user_variables
 from rocm_jax_install.fetching import mirrors
 from rocm_jax_install.install import availability
 from rocm_jax_install.manifests import loader
+from rocm_jax_install.manifests.loader import Manifest
 from rocm_jax_install.manifests.release import Release
 from rocm_jax_install.stages.jax import Jax
 from rocm_jax_install.stages.maxtext import MaxText
@@ -19,7 +20,13 @@ from rocm_jax_install.stages.rocm import Rocm
 from rocm_jax_install.stages.te import TransformerEngine
 
 
-def _facts(release: Release) -> dict[str, Any]:
+def _facts(manifest: Manifest) -> dict[str, Any]:
+    """Those of a release on the site's ROCm are for the first version, and `for_rocm` has them for each."""
+    variants = (loader.load(str(manifest.path), version).release for version in manifest.rocm_versions)
+    return {**_release_facts(manifest.release), "for_rocm": list(map(_release_facts, variants))}
+
+
+def _release_facts(release: Release) -> dict[str, Any]:
     maxtext, rocm, jax = MaxText.spec_in(release), Rocm.spec_in(release), Jax.spec_in(release)
     te, expires = TransformerEngine.spec_in(release), availability.expiry(release)
     return {
@@ -27,11 +34,12 @@ def _facts(release: Release) -> dict[str, Any]:
         "default": release.name == loader.DEFAULT_RELEASE,
         "description": release.description,
         "rocm": rocm and rocm.version,
+        "site_rocm": bool(rocm and rocm.system),
         "jax": jax and jax.version,
         "te": te and te.version,
         "maxtext": maxtext and (maxtext.source.ref if maxtext.source else maxtext.version),
         "glibc": release.host.glibc,
-        "prebuilt_te_glibc": te and te.glibc,
+        "prebuilt_te_glibc": te.glibc if te and te.core else None,
         "nightly": availability.nightly_parts(release),
         "expires": expires.isoformat() if expires else None,
         "unconfirmed": release.unconfirmed,
@@ -41,8 +49,8 @@ def _facts(release: Release) -> dict[str, Any]:
 def _row(facts: dict[str, Any]) -> list[str]:
     te_floor = facts["prebuilt_te_glibc"] not in (None, facts["glibc"])
     return [
-        facts["name"] + " (default)" * facts["default"],
-        facts["rocm"] or "-",
+        f"{facts['name']} (default)" if facts["default"] else facts["name"],
+        f"the site's {facts['rocm']}" if facts["site_rocm"] else facts["rocm"] or "-",
         facts["jax"],
         (facts["te"] or "-").partition("+")[0],
         (facts["maxtext"] or "-")[:9],
@@ -107,12 +115,14 @@ def command(
     elif admin:
         console.emit(_administrator(loader.load(admin).release))
     else:
-        releases = [loader.load(name).release for name in (*names, *more) or loader.shipped_names()]
+        manifests = [loader.load(name) for name in (*names, *more) or loader.shipped_names()]
         if check:
-            return _check(releases, mirrors.parse(mirror_rules), as_json)
+            return _check([each.release for each in manifests], mirrors.parse(mirror_rules), as_json)
+        listed = list(map(_facts, manifests))
         if as_json:
-            console.emit_json({"releases": list(map(_facts, releases))})
+            console.emit_json({"releases": listed})
         else:
             heading = ["RELEASE", "ROCM", "JAX", "TE", "MAXTEXT", "GLIBC", "NIGHTLIES", "EXPIRES"]
-            console.emit(format_table([heading, *(_row(_facts(release)) for release in releases)]))
+            rows = [_row(each) for facts in listed for each in facts["for_rocm"] or [facts]]
+            console.emit(format_table([heading, *rows]))
     return 0

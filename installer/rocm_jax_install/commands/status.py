@@ -6,6 +6,7 @@ import click
 from rocm_jax_install.base import console
 from rocm_jax_install.base.text import format_size, format_table
 from rocm_jax_install.commands._options import find_prefix, json_option, prefix_option
+from rocm_jax_install.host import site_rocm
 from rocm_jax_install.install import generations, overview
 from rocm_jax_install.install.overview import Overview
 from rocm_jax_install.python import site
@@ -19,7 +20,10 @@ def _facts(each: Overview) -> dict[str, object]:
     if record := each.record:
         facts |= record.model_dump(include={"release", "arch", "created", "partial", "size"})
         facts |= {"stages": list(record.stages), "verification": site.verdict(record, each.drift)}
-        facts |= {name: getattr(each, name) for name in ("compared_with", "changes", "drift", "added")}
+        facts |= {
+            name: getattr(each, name)
+            for name in ("compared_with", "changes", "drift", "added", "rocm_change")
+        }
     return {**facts, "in_use": list(map(asdict, each.holders)), "problem": each.problem}
 
 
@@ -28,11 +32,11 @@ def _row(each: Overview) -> list[str]:
     if record := each.record:
         verdict = site.verdict(record, each.drift)
         facts = [
-            record.release + " (partial)" * record.partial,
+            f"{record.release} (partial)" if record.partial else record.release,
             ",".join(record.arch) or "-",
             record.created,
             format_size(record.size) if record.size else "-",
-            verdict if verdict == record.verification.status else "drifted",
+            verdict if verdict == record.verification.status and not each.rocm_change else "drifted",
         ]
     number = f"{'*' if each.is_active else ' '} {each.generation.number}"
     return [number, *facts, "yes" if each.holders else "no", each.problem or ""]
@@ -40,7 +44,8 @@ def _row(each: Overview) -> list[str]:
 
 def _some(items: Sequence[str]) -> str:
     more = len(items) - _SHOWN
-    return console.plain(", ".join(items[:_SHOWN])) + f", and {more} more" * (more > 0)
+    shown = console.plain(", ".join(items[:_SHOWN]))
+    return f"{shown}, and {more} more" if more > 0 else shown
 
 
 def _notes(each: Overview) -> Iterator[str]:
@@ -48,6 +53,8 @@ def _notes(each: Overview) -> Iterator[str]:
         yield f"since {each.compared_with}: {_some(each.changes) or 'the same versions'}"
     if each.drift:
         yield f"changed after the install: {_some(each.drift)}"
+    if each.rocm_change:
+        yield console.plain(each.rocm_change)
     if each.added:
         yield f"you added: {_some(each.added)}"
     yield from (f"in use by {line}" for line in holders.describe(each.holders))
@@ -75,5 +82,7 @@ def command(prefix: str | None, as_json: bool) -> None:
         console.say(f"An install is running, or was killed: {writer}")
     if not active or generations.obstacle(place, active):
         console.say(f"No sound generation is active. Run: rocm-jax-install all --prefix {place.path}")
+    elif any(each.is_active and each.rocm_change for each in listed):
+        console.say(f"To go on with the ROCm that is there now: {site_rocm.repair(active.record())}")
     elif any(each.is_active and each.drift for each in listed):
         console.say("`all` restores the pinned packages. `verify` checks them as they are.")

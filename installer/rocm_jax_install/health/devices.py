@@ -11,6 +11,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rocm_jax_install.base.text import plural
 from rocm_jax_install.health.machine import Machine, listed
 from rocm_jax_install.host import gpu_models, gpus
 from rocm_jax_install.host.gpus import Gpu
@@ -23,13 +24,22 @@ def cards(machine: Machine) -> list[list[Gpu]]:
     """The devices of each physical GPU: one, or its partitions."""
     by_card: dict[object, list[Gpu]] = {}
     for index, gpu in enumerate(machine.gpus):
-        by_card.setdefault(gpu.uuid if gpu.uuid and gpu.uuid != "GPU-XX" else index, []).append(gpu)
+        # gfx90a has no partitions, and each of its dies has a PCI address and links of its own.
+        can_be_partition = gpu.uuid and gpu.uuid != "GPU-XX" and gpu.arch != "gfx90a"
+        by_card.setdefault(gpu.uuid if can_be_partition else index, []).append(gpu)
     return list(by_card.values())
+
+
+def _counted(count: int, name: str, arch: str) -> str:
+    model = gpu_models.by_name(name)
+    if not model or model.devices_per_card == 1:
+        return f"{count} × {name} ({arch})"
+    return f"{count / model.devices_per_card:g} × {name} ({arch}), as {plural(count, 'device')}"
 
 
 def summary(machine: Machine) -> str:
     kinds = collections.Counter((card[0].model or "GPU", card[0].arch) for card in cards(machine))
-    text = ", ".join(f"{count} × {model} ({arch})" for (model, arch), count in kinds.items()) or "none"
+    text = ", ".join(_counted(count, model, arch) for (model, arch), count in kinds.items()) or "none"
     return text + (f", as {len(machine.gpus)} partitions" if len(machine.gpus) > kinds.total() else "")
 
 
@@ -80,7 +90,7 @@ def check_models(machine: Machine, supported: Sequence[str], installed: Sequence
     arches = sorted({gpu.arch for gpu in machine.visible_gpus or machine.gpus})
     for arch in arches:
         if arch not in supported:
-            fix = f"Use a node with {' or '.join(supported)}."
+            fix = gpus.release_for([arch]) or f"Use a node with {' or '.join(supported)}."
             if set(arches) & set(supported):
                 fix = "Leave it out with ROCR_VISIBLE_DEVICES."
             yield Finding("error", f"This release has no kernels for {arch}", fix, evidence=evidence)

@@ -77,8 +77,12 @@ def _gpu_checks(machine: Machine, shell: Mapping[str, str], subject: Subject) ->
     # Another prefix's env.sh is undone by ours, so its ROCm is not in reach.
     own_shell = without_activation(shell)
     own = [subject.generation.prefix.path.resolve()] if subject.generation else []
+    if subject.site_rocm:
+        own.append(subject.site_rocm.root)
     yield "other-rocm", foreign.check_other_rocm(Machine(machine.root, own_shell), own)
-    yield "net-plugin", foreign.check_net_plugin(machine)
+    # The site's network plugin was built for the site's RCCL.
+    if not subject.site_rocm:
+        yield "net-plugin", foreign.check_net_plugin(machine)
 
 
 def _stack_checks(machine: Machine, subject: Subject) -> Checks:
@@ -90,12 +94,12 @@ def _stack_checks(machine: Machine, subject: Subject) -> Checks:
         yield "environment", iter(misplaced)
         return
     yield "packages", stack.check_packages(generation, record, env)
+    yield "libraries", stack.check_site_rocm(record)
     if rocm := record.activation.fixed.get("ROCM_PATH"):
-        yield (
-            "libraries",
-            libraries.check_libraries(generation.python, generation.site_packages, Path(rocm), env),
-        )
-        yield "libraries", libraries.check_toolchain(Path(rocm), env)
+        python, packages = generation.python, generation.site_packages
+        remedy = libraries.ASK_THE_SITE if record.choices.rocm else libraries.REINSTALL
+        yield "libraries", libraries.check_libraries(python, packages, Path(rocm), env, remedy)
+        yield "libraries", libraries.check_toolchain(Path(rocm), env, remedy)
     if any(package.name == "jaxlib" for package in record.packages):
         yield "flags", settings.check_xla_flags(generation.python, env)
 
@@ -116,6 +120,7 @@ def _facts(machine: Machine, subject: Subject) -> dict[str, str]:
         "release": f"{record.release}, generation {record.generation}" if record else subject.release.name,
         "distribution": described
         and system.distribution(None if machine.is_live else str(machine.root)).name,
+        "rocm": subject.site_rocm and f"{subject.site_rocm.version} in {subject.site_rocm.root}",
         "kernel": machine.read("proc/sys/kernel/osrelease"),
         "python": python and python.path and python.version,
         "glibc": python and python.glibc,

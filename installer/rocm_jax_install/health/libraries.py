@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rocm_jax_install.health.loader import Process
 from rocm_jax_install.health.machine import listed
-from rocm_jax_install.host import system
+from rocm_jax_install.host import site_rocm, system
 from rocm_jax_install.host.elf import Library
 from rocm_jax_install.host.preflight import Finding
 
@@ -24,12 +24,16 @@ _NATIVE_FILES = (
 )
 _LIBRARY_FOLDERS = ("lib", "lib64", "lib/*", "lib/*/lib")
 _COMGR = "libamd_comgr.so.3"
-_REINSTALL = (
+# What to do about a ROCm that lacks something: one of ours, and the site's.
+REINSTALL = (
     "`rocm-jax-install audit --deep` shows what changed; `rocm-jax-install rocm --force` restores ROCm."
 )
+ASK_THE_SITE = "Ask the administrator for it, or name a whole ROCm with `rocm-jax-install all --rocm DIR`."
 
 
-def check_libraries(python: Path, packages: Path, rocm: Path, env: Mapping[str, str]) -> Iterator[Finding]:
+def check_libraries(
+    python: Path, packages: Path, rocm: Path, env: Mapping[str, str], remedy: str = REINSTALL
+) -> Iterator[Finding]:
     """`packages` is the site-packages folder, and `rocm` the root of the ROCm that belongs to it."""
     process = Process(python, env)
     # jaxlib has loaded it before the plugin asks, and a conda Python leads to its own copy.
@@ -38,16 +42,16 @@ def check_libraries(python: Path, packages: Path, rocm: Path, env: Mapping[str, 
         if not process.open(file):
             fix = "Run `rocm-jax-install audit --deep`, which names the repair."
             yield Finding("error", f"{file.name} is damaged", fix, evidence=(f"{file} is no ELF library",))
-    yield from _missing(process, rocm, from_wheels=rocm.resolve().is_relative_to(packages.resolve()))
+    yield from _missing(process, rocm, remedy, from_wheels=rocm.resolve().is_relative_to(packages.resolve()))
     yield from _too_old(process)
-    yield from _foreign(process, [rocm.resolve(), packages.resolve()])
+    yield from _foreign(process, [*site_rocm.real_folders(rocm), packages.resolve()], remedy)
     comgr, own = process.loaded.get(_COMGR), rocm / "lib" / _COMGR
     if comgr and own.exists() and not own.samefile(comgr.path) and comgr.path.is_relative_to(packages):
         message = "libamd_comgr exists as two files, and a process that loads both aborts"
-        yield Finding("warning", message, _REINSTALL, evidence=(str(comgr.path), str(own)))
+        yield Finding("warning", message, remedy, evidence=(str(comgr.path), str(own)))
 
 
-def _missing(process: Process, rocm: Path, *, from_wheels: bool) -> Iterator[Finding]:
+def _missing(process: Process, rocm: Path, remedy: str, *, from_wheels: bool) -> Iterator[Finding]:
     if not process.missing:
         return
     on_offer = {
@@ -67,7 +71,7 @@ def _missing(process: Process, rocm: Path, *, from_wheels: bool) -> Iterator[Fin
             yield Finding(
                 "error",
                 f"This ROCm has another version of {name}",
-                f"{user.path.name} was built for another ROCm. Run `rocm-jax-install all`.",
+                f"{user.path.name} was built for another ROCm. {remedy}",
                 evidence=(wanted, f"{on_offer[others[0]].parent} has {listed(others)}"),
             )
         elif system.is_rocm_library(name):
@@ -90,7 +94,7 @@ def _missing(process: Process, rocm: Path, *, from_wheels: bool) -> Iterator[Fin
         )
     if absent:
         evidence = (f"not under {rocm}: {', '.join(absent)}",)
-        yield Finding("error", f"{listed(absent, 3)}: nowhere in this ROCm", _REINSTALL, evidence=evidence)
+        yield Finding("error", f"{listed(absent, 3)}: nowhere in this ROCm", remedy, evidence=evidence)
 
 
 def _numbers(version: str) -> list[int]:
@@ -126,7 +130,7 @@ def _too_old(process: Process) -> Iterator[Finding]:
         )
 
 
-def _foreign(process: Process, roots: Sequence[Path]) -> Iterator[Finding]:
+def _foreign(process: Process, roots: Sequence[Path], remedy: str) -> Iterator[Finding]:
     by_source: dict[tuple[str, str], list[str]] = {}
     for name, library in process.loaded.items():
         if system.is_rocm_library(name) and not any(map(library.path.resolve().is_relative_to, roots)):
@@ -136,7 +140,7 @@ def _foreign(process: Process, roots: Sequence[Path]) -> Iterator[Finding]:
         if how.startswith("LD_"):
             fix = f"Take it out of {how} (unload the site's ROCm module), and source env.sh last."
         else:
-            fix = f"This environment's own copy is absent or off the path. {_REINSTALL}"
+            fix = f"This environment's own copy is absent or off the path. {remedy}"
         yield Finding(
             "error",
             f"{listed(names, 3)} would come from another ROCm",
@@ -145,15 +149,15 @@ def _foreign(process: Process, roots: Sequence[Path]) -> Iterator[Finding]:
         )
 
 
-def check_toolchain(rocm: Path, env: Mapping[str, str]) -> Iterator[Finding]:
-    """What is opened by name at run time, so that devices list and yet nothing compiles or communicates."""
+def check_toolchain(rocm: Path, env: Mapping[str, str], remedy: str = REINSTALL) -> Iterator[Finding]:
+    """What is opened by name at run time. PyPI's plugins carry a linker and bitcode, so those only warn."""
     if not (rocm / "lib/libhsa-runtime64.so").exists():
         evidence = (f"{rocm}/lib/libhsa-runtime64.so does not exist",)
-        yield Finding("error", "RCCL would not find the ROCm runtime", _REINSTALL, evidence=evidence)
+        yield Finding("error", "RCCL would not find the ROCm runtime", remedy, evidence=evidence)
     if not shutil.which("ld.lld", path=f"{rocm}/llvm/bin:{rocm}/lib/llvm/bin"):
         evidence = (f"{rocm}/llvm/bin has no ld.lld that runs",)
-        yield Finding("error", "XLA would not find ROCm's linker", _REINSTALL, evidence=evidence)
+        yield Finding("warning", "hipcc would not find ROCm's linker", remedy, evidence=evidence)
     bitcode = Path(env.get("HIP_DEVICE_LIB_PATH") or rocm / "lib/llvm/amdgcn/bitcode")
     if not (bitcode / "ocml.bc").exists():
         evidence = (f"{bitcode} has no ocml.bc",)
-        yield Finding("error", "XLA would not find ROCm's device bitcode", _REINSTALL, evidence=evidence)
+        yield Finding("warning", "hipcc would not find ROCm's device bitcode", remedy, evidence=evidence)

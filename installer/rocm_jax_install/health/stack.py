@@ -9,6 +9,7 @@ from pathlib import Path
 from rocm_jax_install.base import process
 from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.env.activation import inside
+from rocm_jax_install.host import site_rocm
 from rocm_jax_install.host.preflight import Finding
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.python import site
@@ -44,6 +45,18 @@ def check_place(generation: Generation, record: Installed) -> Iterator[Finding]:
     elif not generation.python.exists():
         evidence = (f"{generation.python} leads to {generation.python.resolve()}, which does not exist",)
         yield Finding("error", "The environment's Python is missing on this node", fix, evidence=evidence)
+
+
+def check_site_rocm(record: Installed) -> Iterator[Finding]:
+    if change := site_rocm.change_since(record):
+        fix = "`rocm-jax-install all` goes on with the ROCm that is there now."
+        yield Finding("error" if change.breaks_it else "warning", change.message, fix)
+    site = site_rocm.of_record(record)
+    if site and (lacking := site.lacks_kernels("rocblas", record.arch)):
+        message = f"The site's rocBLAS has no kernels for {', '.join(lacking)}"
+        yield Finding(
+            "warning", message, "Name a ROCm that was built for it: `rocm-jax-install all --rocm DIR`."
+        )
 
 
 def check_verified(record: Installed) -> Iterator[Finding]:

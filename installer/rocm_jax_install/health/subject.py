@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rocm_jax_install.base import files
+from rocm_jax_install.base.errors import UnfitHost
 from rocm_jax_install.env import child_env
-from rocm_jax_install.host import gpus, interpreter, preflight, resources
+from rocm_jax_install.host import gpus, interpreter, preflight, resources, site_rocm
 from rocm_jax_install.host.interpreter import Interpreter
 from rocm_jax_install.host.preflight import Finding, Needs
+from rocm_jax_install.host.site_rocm import SiteRocm
 from rocm_jax_install.install.request import Request, load_manifest
 from rocm_jax_install.manifests import loader
 from rocm_jax_install.manifests.record import Installed
@@ -38,19 +40,26 @@ class Subject:
     generation: Generation | None = None
     record: Installed | None = None
     python: Interpreter | None = None
+    site_rocm: SiteRocm | None = None
     disks: list[Disk] = field(default_factory=list)
     preflight: list[Finding] = field(default_factory=list)
 
 
 def find_subject(
-    prefix: Prefix | None, release: str | None, arch: str | None, python: str | None, *, on_this_host: bool
+    prefix: Prefix | None,
+    release: str | None,
+    arch: str | None,
+    python: str | None,
+    rocm: str | None,
+    *,
+    on_this_host: bool,
 ) -> Subject:
-    """The prefix's active generation, unless there is none or another release is named."""
+    """The prefix's active generation, unless there is none or another release or ROCm is named."""
     user = child_env.user_variables()
-    request = Request(prefix or _NO_PREFIX, ("all",), release, arch, python)
+    request = Request(prefix or _NO_PREFIX, ("all",), release, arch, python, rocm=rocm)
     generation = request.prefix.active()
     record = generation.record() if generation else None
-    if generation and record and release in (None, record.release):
+    if generation and record and release in (None, record.release) and rocm in (None, record.choices.rocm):
         wanted = loader.load(str(generation.manifest_path)).release
     else:
         generation, record, wanted = None, None, load_manifest(request, record)[0].release
@@ -65,16 +74,18 @@ def find_subject(
         Disk(use, str(path), resources.file_system_type(path), files.free_bytes(path))
         for use, path in (("prefix" if prefix else "home", home), ("scratch", scratch))
     ]
-    if generation and record:
-        found, findings = _for_running(generation, record, wanted, user)
-    else:
-        found, findings = _for_installing(request, subject, user, home, scratch)
-    return dataclasses.replace(subject, python=found, disks=disks, preflight=findings)
+    subject = dataclasses.replace(subject, disks=disks)
+    if not (generation and record):
+        return _for_installing(request, subject, user, home, scratch)
+    found, findings = _for_running(generation, record, wanted, user)
+    return dataclasses.replace(
+        subject, python=found, site_rocm=site_rocm.of_record(record), preflight=findings
+    )
 
 
 def _for_installing(
     request: Request, subject: Subject, user: Mapping[str, str], home: Path, scratch: Path
-) -> tuple[Interpreter, list[Finding]]:
+) -> Subject:
     from rocm_jax_install.install.preparation import make_plan
 
     targets = subject.release.host.targets
@@ -82,14 +93,17 @@ def _for_installing(
         # A missing or unsupported GPU is a finding of its own, and must not hide the rest.
         detected = [gpu.arch for gpu in gpus.from_kfd() if gpu.arch in targets]
         request = dataclasses.replace(request, arch=",".join(detected or targets[:1]))
-    planned = make_plan(request, user)
+    try:
+        planned = make_plan(request, user)
+    except UnfitHost as problem:
+        return dataclasses.replace(subject, preflight=[Finding("error", problem.summary, problem.hint)])
     python, needs = planned.target.python, planned.host_needs()
     env = child_env.clean(user)
     findings = preflight.check_install(subject.release.host, python, needs, env, home, scratch)
     if python.path is None:
         fix = "An install downloads one from GitHub. If that is out of reach, name one with --python."
         findings.append(Finding("note", f"No Python {python.minor} was found", fix))
-    return python, findings
+    return dataclasses.replace(subject, python=python, site_rocm=planned.target.site_rocm, preflight=findings)
 
 
 def _for_running(

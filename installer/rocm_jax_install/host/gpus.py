@@ -18,7 +18,7 @@ VISIBILITY_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VIS
 
 @dataclass(frozen=True)
 class Gpu:
-    """One device as the runtime sees it: a whole GPU, or one partition."""
+    """One device as the runtime sees it: a whole GPU, one partition, or one of an MI250X's two dies."""
 
     arch: str
     model: str | None
@@ -54,13 +54,14 @@ def from_kfd(root: Path = Path("/")) -> list[Gpu]:
         facts = read_properties(node / "properties")
         if not facts.get("simd_count"):
             continue
-        model = gpu_models.by_device_id(facts.get("device_id"))
+        compute_units = facts["simd_count"] // (facts.get("simd_per_cu") or 4)
+        model = gpu_models.by_device_id(facts.get("device_id"), compute_units)
         version = facts.get("gfx_target_version")
         gpus.append(
             Gpu(
                 arch=target_name(version) if version else model.arch if model else "unknown",
                 model=model.name if model else None,
-                compute_units=facts["simd_count"] // (facts.get("simd_per_cu") or 4),
+                compute_units=compute_units,
                 memory_bytes=read_properties(node / "mem_banks/0/properties").get("size_in_bytes"),
                 render_minor=facts.get("drm_render_minor"),
                 uuid=f"GPU-{facts['unique_id']:016x}" if facts.get("unique_id") else None,
@@ -76,10 +77,11 @@ def from_rocminfo(text: str) -> list[Gpu]:
         facts = dict(reversed(re.findall(r"^\s*([A-Z][\w ]*):[ \t]*(.*?)\s*$", agent, re.M)))
         if facts.get("Device Type") == "GPU" and "Name" in facts:
             chip, units = (re.match(r"\d+", facts.get(key, "")) for key in ("Chip ID", "Compute Unit"))
-            model = gpu_models.by_device_id(int(chip[0]) if chip else None)
+            compute_units = int(units[0]) if units else None
+            model = gpu_models.by_device_id(int(chip[0]) if chip else None, compute_units)
             model = model or gpu_models.by_name(facts.get("Marketing Name", ""))
             name = model.name if model else None
-            gpus.append(Gpu(facts["Name"], name, int(units[0]) if units else None, uuid=facts.get("Uuid")))
+            gpus.append(Gpu(facts["Name"], name, compute_units, uuid=facts.get("Uuid")))
     return gpus
 
 
@@ -146,6 +148,16 @@ def render_node(gpu: Gpu, root: Path = Path("/")) -> Path:
     return root / f"dev/dri/renderD{gpu.render_minor}"
 
 
+def release_for(targets: Sequence[str]) -> str | None:
+    """Where to send the user of a GPU that the release at hand lacks, if `system` has it."""
+    from rocm_jax_install.manifests import loader
+
+    served = [each for each in targets if each in loader.load(loader.SYSTEM_RELEASE).release.host.targets]
+    if not served:
+        return None
+    return f"The release `{loader.SYSTEM_RELEASE}` has {served[0]}: name the site's ROCm with --rocm DIR."
+
+
 def parse_targets(text: str, supported: Sequence[str], source: str) -> list[str]:
     """Understand `GFX942, gfx950`, `mi300x` and `gfx942:sramecc+:xnack-`. Sorted, without repeats."""
     targets = set()
@@ -155,7 +167,8 @@ def parse_targets(text: str, supported: Sequence[str], source: str) -> list[str]
         if target not in supported:
             raise BadInput(
                 f"{source}: `{word}` is not a target of this release",
-                hint=f"Choose from {', '.join(supported)}, or name a model such as mi300x.",
+                hint=release_for([target])
+                or f"Choose from {', '.join(supported)}, or name a model such as mi300x.",
             )
         targets.add(target)
     if not targets:

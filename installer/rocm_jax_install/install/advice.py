@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from rocm_jax_install.base.errors import Problem
-from rocm_jax_install.host import preflight
+from rocm_jax_install.host import preflight, site_rocm
 from rocm_jax_install.install import availability, preparation
 from rocm_jax_install.install.forecast import Forecast, Row
 from rocm_jax_install.install.plan import Plan
 from rocm_jax_install.install.request import SOURCE_VARIABLES, Request
 from rocm_jax_install.manifests import loader
 from rocm_jax_install.manifests.release import Release
+from rocm_jax_install.stages.rocm import is_the_sites
+from rocm_jax_install.stages.te import TransformerEngine
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,14 @@ class Advice:
 
 
 def _lasting_releases(platform: str) -> Iterator[Release]:
-    """The shipped releases that rest on no nightly, the newest first."""
+    """The shipped releases that bring their own ROCm and rest on no nightly, the newest first."""
     for name in reversed(loader.shipped_names()):
         release = loader.load(name).release
-        if release.platform == platform and not availability.nightly_parts(release):
+        if (
+            release.platform == platform
+            and not is_the_sites(release)
+            and not availability.nightly_parts(release)
+        ):
             yield release
 
 
@@ -69,11 +75,26 @@ def _release_that_compiles_less(request: Request, planned: Plan, user: Mapping[s
             return
 
 
+def _on_the_sites_rocm(request: Request, planned: Plan, user: Mapping[str, str]) -> Iterator[str]:
+    target = planned.target
+    if target.site_rocm or target.release.platform != "rocm" or "all" not in request.words:
+        return
+    if request.force or not _long_builds(planned):
+        return
+    versions = loader.load(loader.SYSTEM_RELEASE).rocm_versions
+    if fitting := [each for each in site_rocm.on_this_host(user) if each.series in versions]:
+        way = f"`--rocm {fitting[-1].root}` uses this host's ROCm {fitting[-1].version}"
+    else:
+        way = f"`--rocm DIR` uses a ROCm that the site has ({', '.join(versions)})"
+    yield f"{way}, compiles nothing and takes minutes. It leaves out TransformerEngine."
+
+
 def _quicker(request: Request, expected: Forecast, user: Mapping[str, str]) -> Iterator[str]:
     compiled = [row.stage for row in expected.rows if row.stage and row.how == "compile"]
     yield from (f"{stage.description.quicker}." for stage in compiled if stage.description.quicker)
     if not compiled:
         return
+    yield from _on_the_sites_rocm(request, expected.plan, user)
     yield from _release_that_compiles_less(request, expected.plan, user)
     if not (request.force or request.cache or request.prefix.state().cache):
         yield (
@@ -119,10 +140,23 @@ def _nightlies(expected: Forecast) -> Iterator[str]:
         )
 
 
+def _without_transformer_engine(request: Request, planned: Plan) -> Iterator[str]:
+    target, spec = planned.target, TransformerEngine.spec_in(planned.target.release)
+    if not (spec and planned.makes_generation and "all" in request.words) or "te" in target.stages:
+        return
+    supported = [each for each in target.arch if each in (spec.targets or target.arch)]
+    way = f"`te` compiles it for {', '.join(supported)}" if supported else "It does not support these GPUs"
+    yield (
+        "Without TransformerEngine, attention is not fused: it is slower, its memory grows with the square "
+        f"of the sequence, and AMD's tuned batch sizes may not fit. {way}."
+    )
+
+
 def _remarks(request: Request, expected: Forecast) -> Iterator[str]:
     for row in expected.rows:
         if row.stage and row.verb != "keep" and row.stage.description.note:
             yield f"{row.name}: {row.stage.description.note.rstrip('.')}."
+    yield from _without_transformer_engine(request, expected.plan)
     if request.offline and (missing := [row.name for row in expected.rows if row.downloads]):
         yield f"--offline forbids the download of {', '.join(missing)}, which the cache seems to lack."
 

@@ -30,6 +30,7 @@ from rocm_jax_install.install.request import SOURCE_VARIABLES, Request, choose
 from rocm_jax_install.manifests import loader
 from rocm_jax_install.manifests.record import Installed, Stored, Versioned, read_stored
 from rocm_jax_install.python import lock, site
+from rocm_jax_install.stages.rocm import rocm_identity
 from rocm_jax_install.state.prefix import Generation
 
 _HEADER, _HEADER_DIGEST = "bundle.json", "bundle.json.sha256"
@@ -169,6 +170,8 @@ class Bundle:
             "python": here.python if here else "",
             "python_libraries": here.python_libraries if here else [],
             "link_packages": bool(here and here.link_packages),
+            # Where the ROCm lay on the machine that packed it is only a last guess.
+            "rocm": (here and here.rocm) or (None if user.get("ROCM_PATH") else record.choices.rocm),
         }
         baseline = baseline.model_copy(update={"choices": baseline.choices.model_copy(update=local)})
         ignored = {*SOURCE_VARIABLES, "MAXTEXT_DIR", "PYTORCH_ROCM_ARCH"}
@@ -201,6 +204,8 @@ class Bundle:
                 )
                 if packed and packed.code != here.code:
                     yield f"its {type(stage).__name__} cannot load here: {here.reason}"
+        if target.site_rocm:
+            yield from self._built_for_another_rocm(target)
         if python.minor != header.python or (python.path is None and not header.has_python):
             yield f"it needs a Python {header.python}, which it does not bring; name one with --python"
         wanted = {gpu.arch for gpu in gpus.detect(user)} if arch and not request.arch else set()
@@ -211,6 +216,12 @@ class Bundle:
         )
         if not wanted <= set(arch):
             yield f"it was built for {', '.join(arch)}, not for {', '.join(sorted(wanted - set(arch)))}"
+
+    def _built_for_another_rocm(self, target: Target) -> Iterator[str]:
+        here = rocm_identity(target)
+        for name, state in self.header.record.stages.items():
+            if (there := state.settings.get("rocm") or state.settings.get("rocm is", here)) != here:
+                yield f"its {name} was built against ROCm {there}, and this host has {here}"
 
     def unpack(self, tools: Services) -> None:
         """Move its files into the prefix's cache, and only once every digest holds."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.host import site_rocm
 from rocm_jax_install.install import generations
 from rocm_jax_install.manifests.record import Component, Installed
 from rocm_jax_install.python import site
@@ -26,6 +27,8 @@ class Overview:
     changes: list[str] = field(default_factory=list)
     drift: list[str] = field(default_factory=list)
     added: list[str] = field(default_factory=list)
+    # How the site's ROCm has changed under it.
+    rocm_change: str | None = None
 
 
 def _version(part: Component) -> str:
@@ -88,6 +91,7 @@ def survey(prefix: Prefix, active: Generation | None) -> list[Overview]:
                 changes=changes(records[other], record) if other else [],
                 drift=list(site.drift(folder, record)),
                 added=[f"{each.name} {each.version}" for each in site.added_by_user(folder, record)],
+                rocm_change=change.message if (change := site_rocm.change_since(record)) else None,
             )
         )
     return listed

@@ -80,6 +80,7 @@ def _write_files(context: BuildContext, wanted: Activation, excluded: Sequence[s
         (generation.path / name).parent.mkdir(exist_ok=True)
         (generation.path / name).write_bytes(os.fsencode(text))
     entry_points.replace_activate_scripts(generation)
+    entry_points.write_python_defaults(generation, wanted.defaults)
 
 
 def describe_generation(

@@ -16,12 +16,14 @@ from rocm_jax_install.building.target import Target
 from rocm_jax_install.env import child_env
 from rocm_jax_install.host import gpus, interpreter
 from rocm_jax_install.host.interpreter import Interpreter
+from rocm_jax_install.install import site_rocm_choice
 from rocm_jax_install.manifests import loader
 from rocm_jax_install.manifests.loader import Manifest
 from rocm_jax_install.manifests.record import Choices, Installed
 from rocm_jax_install.manifests.release import Release
 from rocm_jax_install.manifests.stage_names import STAGE_NAMES, STAGE_WORDS, TE_SOURCE, TENSORFLOW_VARIANTS
 from rocm_jax_install.stages.maxtext import MaxText
+from rocm_jax_install.stages.rocm import is_the_sites
 from rocm_jax_install.state.prefix import Prefix
 
 # AMD's variables that choose a source, and the manifest key that each replaces.
@@ -58,6 +60,7 @@ class Request:
     train: bool = False
     verify_timeout: int = 1800
     link_packages: bool | None = None
+    rocm: str | None = None
 
     def __post_init__(self) -> None:
         if set(TENSORFLOW_VARIANTS) <= set(self.words):
@@ -75,6 +78,8 @@ class Request:
 def load_manifest(request: Request, baseline: Installed | None) -> tuple[Manifest, str | None]:
     """The manifest, and the reference by which a later run finds it again."""
     reference = request.release or (baseline.choices.release if baseline else loader.DEFAULT_RELEASE)
+    if request.rocm and not request.release and not (baseline and baseline.choices.rocm):
+        reference = loader.SYSTEM_RELEASE
     shipped = reference in loader.shipped_names()
     if baseline and not request.release and not shipped and not os.path.exists(reference or ""):
         if reference:
@@ -142,7 +147,8 @@ def _arch(
     problem = f"This host's GPUs are {', '.join(found)}" if found else "No AMD GPU was found on this host"
     raise UnfitHost(
         f"{problem}; {release.name} is for {' and '.join(supported)}",
-        hint=f"Add --arch {supported[0]} (or mi300x, mi355x, ...) to install for other nodes, "
+        hint=gpus.release_for(found)
+        or f"Add --arch {supported[0]} (or mi300x, mi355x, ...) to install for other nodes, "
         "or --cpu to install for this one.",
     )
 
@@ -197,7 +203,19 @@ def choose(
     user: Mapping[str, str],
 ) -> Target:
     """`baseline` gives the defaults: it is the active generation's record, or a bundle's."""
-    prefix, release = request.prefix, manifest.release
+    prefix, rocm_place, site_rocm = request.prefix, None, None
+    if is_the_sites(manifest.release):
+        earlier_place = baseline.choices.rocm if baseline else None
+        if request.release and user.get("ROCM_PATH"):
+            earlier_place = None
+        rocm_place = site_rocm_choice.choose_place(request.rocm, earlier_place, user)
+        manifest, site_rocm = site_rocm_choice.settle(manifest, rocm_place, prefix, user)
+    elif request.rocm:
+        raise BadInput(
+            f"--rocm: the release {manifest.release.name} does not run on a site's ROCm",
+            hint=f'Leave out --release, or write extends = "{loader.SYSTEM_RELEASE}" in your manifest.',
+        )
+    release = manifest.release
     stages, tensorflow = _stages(request, release, baseline)
     prefix.check_name(release.platform)
     remembered = baseline.choices.variables if baseline else {}
@@ -215,6 +233,7 @@ def choose(
         release=reference,
         python=str(python.path or ""),
         python_libraries=list(python.library_folders),
+        rocm=rocm_place.path if rocm_place else None,
         optional_stages=[
             name for name in stages if name not in (*release.default_stages, *_ALWAYS, *TENSORFLOW_VARIANTS)
         ],
@@ -226,7 +245,7 @@ def choose(
         variables={name: public_url(value) for name, value in variables.items()},
     )
     commits = {} if request.update else {**prefix.state().commits, **(baseline.commits if baseline else {})}
-    target = Target(prefix, manifest, python, arch, stages, choices, commits)
+    target = Target(prefix, manifest, python, arch, stages, choices, commits, site_rocm=site_rocm)
     earlier, reconsider = baseline.stages if baseline else {}, request.update or from_source is False
     routes = {
         stage.name: stage.choose_route(earlier.get(stage.name), reconsider=reconsider)

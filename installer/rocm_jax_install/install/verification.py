@@ -12,7 +12,7 @@ from rocm_jax_install.base.console import Step
 from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.env.activation import inside
 from rocm_jax_install.env.shells import source_command
-from rocm_jax_install.host import gpus, resources
+from rocm_jax_install.host import gpu_models, gpus, resources, site_rocm
 from rocm_jax_install.manifests.record import Check, Installed, Status, Verification
 from rocm_jax_install.python import site
 from rocm_jax_install.state.prefix import Generation
@@ -45,23 +45,54 @@ def is_due(record: Installed, user: Mapping[str, str]) -> bool:
     return status == "failed" or (status == "unverified" and (never_tried or bool(devices(record, user)[0])))
 
 
+def compile_target(arch: str) -> dict[str, object] | None:
+    """The figures of the model with the most compute units."""
+    models = [each for each in gpu_models.MODELS if each.arch == arch and each.compute_units]
+    if not models:
+        return None
+    model = max(models, key=lambda each: each.compute_units or 0)
+    return {"arch": arch, "compute_units": model.compute_units, "memory_gib": model.memory_gib}
+
+
+def without_fp8(record: Installed) -> list[str]:
+    """The targets that have no fp8, or for which the site's ROCm has no kernels."""
+    site = site_rocm.of_record(record)
+    lacking = site.lacks_kernels("hipblaslt", record.arch) if site else []
+    return [arch for arch in record.arch if arch in lacking or not gpu_models.has_fp8(arch)]
+
+
+def has_transformer_engine(record: Installed, arch: str) -> bool:
+    """It is built only for those of the targets that it supports."""
+    state = record.stages.get("te")
+    return state is not None and arch in state.settings.get("targets", arch).split(";")
+
+
+def _rocm_roots(generation: Generation) -> list[str]:
+    # ROCm from wheels is spread over several packages.
+    if generation.rocm.resolve().is_relative_to(generation.venv):
+        return [str(generation.site_packages)]
+    return list(map(str, site_rocm.real_folders(generation.rocm)))
+
+
 def probe_spec(generation: Generation, record: Installed, arch: list[str], *, train: bool) -> dict[str, Any]:
     on_rocm = record.platform == "rocm" and "jax" in record.stages
-    # ROCm from wheels is spread over several packages.
-    from_wheels = generation.rocm.resolve().is_relative_to(generation.venv)
+    to_compile_for = record.arch if on_rocm and not arch else []
     return {
         "platform": record.platform,
         "compute": bool(arch),
         "devices": len(arch) or None,
         "arch": arch if on_rocm else [],
+        "compile_for": list(filter(None, map(compile_target, to_compile_for))),
+        "without_fp8": without_fp8(record),
         "imports": record.imports,
         "commands": {
             name: each.command for name, each in record.checks.items() if arch or not each.needs_gpu
         },
         "tensorflow_from_source": "tf_source" in record.stages,
-        "rocm_roots": [str(generation.site_packages if from_wheels else generation.rocm)] if on_rocm else [],
+        "rocm_roots": _rocm_roots(generation) if on_rocm else [],
         "rccl": str(generation.path / _RCCL) if on_rocm and _RCCL in record.files else None,
-        "transformer_engine": "te" in record.stages,
+        "transformer_engine": "te" in record.stages
+        and all(has_transformer_engine(record, each) for each in arch),
         "train": train,
         "distributed": None,
     }
