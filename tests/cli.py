@@ -32,9 +32,9 @@ class Result(subprocess.CompletedProcess):
         return json.loads(self.stdout)
 
 
-def run(*arguments, expect=0, env=None, wrapper=(), **options):
+def run(*arguments, expect=0, env=None, wrapper=(), program=PROGRAM, **options):
     """Run the program, and assert its exit code (unless `expect` is None) and that it did not crash."""
-    command = [*map(str, wrapper), *PROGRAM, *map(str, arguments)]
+    command = [*map(str, wrapper), *map(str, program), *map(str, arguments)]
     done = subprocess.run(command, env=environment(env), capture_output=True, text=True, **options)
     report = f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     assert expect is None or done.returncode == expect, report

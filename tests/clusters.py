@@ -176,11 +176,16 @@ def with_gpus(folder, model="MI300X", count=8, rdma=()):
     """A wrapper for commands. `rdma` holds (device, state, Gb/s)."""
     if not _can_unshare("--map-root-user", "--mount"):
         pytest.skip("needs a mount namespace")
-    target, device = {"MI300X": (90402, 0x74A1), "MI325X": (90402, 0x74A5), "MI355X": (90500, 0x75A3)}[model]
+    target, device, simds = {
+        "MI250X": (90010, 0x740C, 440),
+        "MI300X": (90402, 0x74A1, 1216),
+        "MI325X": (90402, 0x74A5, 1216),
+        "MI355X": (90500, 0x75A3, 1024),
+    }[model]
     folder = folder / f"{model}-{count}"
     texts = {
         f"kfd/kfd/topology/nodes/{index}/properties": (
-            f"simd_count 1216\ngfx_target_version {target}\ndevice_id {device}\n"
+            f"simd_count {simds}\ngfx_target_version {target}\ndevice_id {device}\n"
         )
         for index in range(count)
     }

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from cli import ROOT, environment
+from real_rocm import machine
 from sites import Site
 from standins import Server, World
 
@@ -74,9 +75,36 @@ def cpu_python(cpu_prefix):
     return (cpu_prefix / "venv").resolve() / "bin/python"
 
 
+@pytest.fixture(scope="session")
+def rocm_install(once):
+    """One real install of `system` on real ROCm, with its log and the installer's own venv."""
+    machine.root()
+
+    def install(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+        machine.make_installer(folder / "installer")
+        host = machine.Machine(folder / "machine", folder, folder / "installer")
+        done = host.run("all", "--rocm", "/usr", "--arch", "mi300x,mi250x", "--prefix", folder / "stack")
+        (folder / "install.log").write_text(done.stderr)
+
+    return once("real-rocm", install)
+
+
+@pytest.fixture(scope="session")
+def rocm_prefix(rocm_install):
+    """Tests must not change it."""
+    return rocm_install / "stack"
+
+
+@pytest.fixture
+def rocm_machine(rocm_install, tmp_path):
+    """That machine as it was made, for one test to damage."""
+    return machine.Machine(tmp_path, rocm_install.parent, rocm_install / "installer")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """These fixtures install the real cpu release, or a stack to inject faults into."""
+    """These fixtures install a real release, or a stack to inject faults into."""
     for item in items:
-        if {"cpu_prefix", "trial"} & set(item.fixturenames):
+        if {"cpu_prefix", "rocm_install", "trial"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)

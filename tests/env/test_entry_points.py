@@ -142,6 +142,13 @@ def test_pip_and_uv_keep_the_pins_and_the_users_own(odd, server, tmp_path):
     assert "jax==0.10.0" in (odd.generation / "constraints.txt").read_text()
 
 
+def test_the_venvs_own_python_has_the_safe_defaults_and_keeps_the_users(stack):
+    code = "import os; print(*map(os.environ.get, ('JAX_PLATFORMS', 'RCCL_WARP_SPEED_AUTO', 'NCCL_DEBUG')))"
+    bare = subprocess.check_output([stack.prefix / "venv/bin/python", "-c", code], env={"NCCL_DEBUG": "INFO"})
+    assert bare == b"rocm,cpu 0 INFO\n"
+    assert stack.shell('unset JAX_PLATFORMS; python -c "$1"', code) == "None 0 VERSION"
+
+
 def test_the_launcher_starts_python_inside_whichever_generation_is_active(stack):
     code = "import os, sys; print(sys.prefix, os.environ['RCCL_WARP_SPEED_AUTO'], sys.argv[1], input())"
     command = [stack.prefix / "ide/python", "-c", f"{code}; exit(7)", "a  'b'"]

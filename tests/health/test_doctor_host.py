@@ -91,7 +91,7 @@ def test_a_fit_host_raises_nothing_and_is_left_as_it_was(host):
     [
         ("kfd-mi300x-cpx", 63, "8 × MI300X (gfx942), as 63 partitions", [("partitions", "warning")] * 2),
         ("kfd-mi308x-partitioned", 32, "8 × MI308X (gfx942), as 32 partitions", [("partitions", "warning")]),
-        ("kfd-mi210", 8, "8 × GPU (gfx90a)", [("gpus", "error")]),
+        ("kfd-mi210", 8, "8 × MI210 (gfx90a)", [("gpus", "error")]),
     ],
 )
 def test_real_captures(tmp_path, name, count, summary, expected):

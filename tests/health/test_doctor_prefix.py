@@ -31,10 +31,11 @@ def test_a_good_install_passes_and_a_spoilt_rocm_does_not(site, release):
     site.run("audit", "--deep")  # What `rocm-sdk init` and the fix-ups do is no drift.
     for name in ("lib/libhsa-runtime64.so", "lib/llvm/bin/ld.lld", "lib/llvm/amdgcn/bitcode/ocml.bc"):
         (site.prefix / "rocm" / name).unlink()
-    assert [finding["message"] for finding in errors(site.run(*doctor, expect=1))] == [
-        "RCCL would not find the ROCm runtime",
-        "XLA would not find ROCm's linker",
-        "XLA would not find ROCm's device bitcode",
+    findings = site.run(*doctor, expect=1).json["findings"]
+    assert [(each["severity"], each["message"]) for each in findings if each["check"] == "libraries"] == [
+        ("error", "RCCL would not find the ROCm runtime"),
+        ("warning", "hipcc would not find ROCm's linker"),
+        ("warning", "hipcc would not find ROCm's device bitcode"),
     ]
 
 

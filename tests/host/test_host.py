@@ -31,7 +31,7 @@ def write(root, files):
     [
         ("kfd-mi300x-cpx", {("gfx942", "MI300X", 38): 63}),
         ("kfd-mi308x-partitioned", {("gfx942", "MI308X", 20): 32}),
-        ("kfd-mi210", {("gfx90a", None, 104): 8}),
+        ("kfd-mi210", {("gfx90a", "MI210", 104): 8}),
     ],
 )
 def test_gpus_are_read_from_real_kfd_trees(tmp_path, capture, expected):

@@ -33,7 +33,7 @@ def on(site, glibc):
     return ["all", "--arch", "mi300x", "--python", hosts.python_on(site.folder, glibc)]
 
 
-@pytest.mark.parametrize("release", loader.shipped_names())
+@pytest.mark.parametrize("release", [name for name in loader.shipped_names() if name != "system"])
 def test_every_release_has_a_plan_of_100_columns_without_network_or_writing(site, release):
     arch = ["--arch", "mi300x"] * (release != "cpu")
     text = site.run("all", "--release", release, *arch, *site.mirrors, "--dry-run").stdout

@@ -146,7 +146,8 @@ def test_pins_that_conflict_are_named_before_anything_large_is_fetched(site, ser
 
 def test_releases_lists_versions_floors_and_expiry():
     listed = {each["name"]: each for each in cli.run("releases", "--json").json["releases"]}
-    assert list(listed) == ["cpu", "v26.5", *EXPECTED]
+    assert list(listed) == ["cpu", "system", "v26.5", *EXPECTED]
+    assert [each["rocm"] for each in listed["system"]["for_rocm"]] == ["7.2", "7.14", "10.1"]
     assert [name for name, each in listed.items() if each["default"]] == ["v26.5"]
     expiries = {name: each["expires"] for name, each in listed.items() if each["expires"]}
     assert expiries == {"v26.8": "2027-01-21", "v26.9": "2027-02-23", "v26.10": "2027-03-09"}

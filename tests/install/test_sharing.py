@@ -1,6 +1,7 @@
 """Build once, install anywhere: the shared cache and bundles."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -55,7 +56,7 @@ def test_packages_are_linked_between_prefixes_only_on_request(site):
 
     site.run("bundle", "-o", site.folder / "stack.tar")
     node = site.beside("node")
-    assert "warning" not in node.run("all", "--bundle", site.folder / "stack.tar").stderr
+    assert not warnings_in(node.run("all", "--bundle", site.folder / "stack.tar").stderr)
     assert not node.record["choices"]["link_packages"]
     shutil.rmtree(site.folder / "shared")
     site.assert_works()
@@ -96,13 +97,23 @@ def test_linking_says_why_it_cannot(site):
     site.assert_works()
 
 
+def warnings_in(output):
+    """Without those on the host's own disk and memory, or on the stand-in JAX, which has no compiler."""
+    lines = (line for line in output.splitlines() if "warning" in line)
+    return [
+        line
+        for line in lines
+        if not re.search("of disk space free|of memory is ours|warning: compile ", line)
+    ]
+
+
 def test_prefixes_fill_one_cache_at_the_same_time(site):
     sites = [site, site.beside("second"), site.beside("third")]
     options = ["rocm", "jax", "--cache", site.folder / "shared", "--link-packages"]
     manifest = site.manifest()
     runs = [each.start(*options, release=manifest) for each in sites]
     assert [run.wait() for run in runs] == [0, 0, 0], [run.output for run in runs]
-    assert not any("warning" in run.output for run in runs)
+    assert not any(warnings_in(run.output) for run in runs)
     assert fingerprint(sites[0]) == fingerprint(sites[1]) == fingerprint(sites[2])
 
 

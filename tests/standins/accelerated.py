@@ -1,6 +1,6 @@
 """What AMD builds on ROCm: the JAX plugin pair and TransformerEngine. Each comes with its index."""
 
-from .archives import make_sdist, make_wheel, tree
+from .archives import make_sdist, make_wheel, tree, under
 from .native import runpath_of
 from .releases import NIGHTLY_INDEXES
 
@@ -13,10 +13,16 @@ def plugin_pair(release, libraries):
     sources, stem = tree("plugin"), f"jax_rocm{release.major}"
     lists_names = release.major == "7" or release.needs_plugin_names_fix
     loader = sources["pjrt_listing.py" if lists_names else "pjrt_deriving.py"]
-    files = {f"jax_plugins/xla_rocm{release.major}/__init__.py": loader}
+    # As in the real pair, only this library needs RCCL, and nothing opens it before JAX looks for devices.
+    compiler = libraries.on_hip(
+        "plugin", "xla_rocm_plugin.so", runpath_of(release, "../.."), needs=["librccl.so.1"]
+    )
+    files = under(
+        f"jax_plugins/xla_rocm{release.major}", {"__init__.py": loader, "xla_rocm_plugin.so": compiler}
+    )
     yield release.plugin_index, make_wheel(f"{stem}_pjrt", release.plugin, files, tag=f"py3-none-{MANYLINUX}")
 
-    extension = libraries.on_hip("plugin", "_extension.so", runpath_of(release, ".."), needs=["librccl.so.1"])
+    extension = libraries.on_hip("kernels", "_extension.so", runpath_of(release, ".."))
     files = {
         f"{stem}_plugin/__init__.py": "",
         f"{stem}_plugin/rocm_plugin_extension.py": sources["rocm_plugin_extension.py"],

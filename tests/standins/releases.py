@@ -109,4 +109,10 @@ V8 = nightly("v26.8", "10.2.0a20260923", "0.11.1", "2.18.0.dev0+rocm10.2.0a20260
 V9 = nightly("v26.9", "10.3.0a20261026", "0.12.0", "2.19.0.dev0+rocm10.2.0a20261002.bfe94fb", "0.12.10")
 V10 = nightly("v26.10", "10.3.0a20261109", "0.12.0", "2.21.0.dev0+rocm10.3.0a20261109.4c7ed18", "0.12.10")
 
+# The plugins on PyPI for ROCm 7.2 and 10.1. That for 7.14 is v26.6's.
+ON_A_SITES_ROCM = (
+    replace(V5, plugin="0.10.0", plugin_index=DEFAULT_INDEX),
+    replace(V9, plugin="0.12.0", plugin_index=DEFAULT_INDEX),
+)
+
 RELEASES = (V5, V6, V7, replace(V8, te_forgets_rocm10=True), replace(V9, comgr_is_copied=True), V10)

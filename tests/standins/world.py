@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from . import accelerated, default_index, github, rocm
 from .archives import EPOCH, Package
 from .native import Libraries
-from .releases import DEFAULT_INDEX, RELEASES
+from .releases import DEFAULT_INDEX, ON_A_SITES_ROCM, RELEASES
 
 
 def location(url):
@@ -47,6 +47,8 @@ class World:
     def packages(self, libraries_by_release):
         yield from ((DEFAULT_INDEX, package) for package in default_index.packages())
         setuptools = self.path(DEFAULT_INDEX + "setuptools-80.10.2-py3-none-any.whl")
+        for release in ON_A_SITES_ROCM:
+            yield from accelerated.plugin_pair(release, libraries_by_release[release.name])
         for release in RELEASES:
             libraries = libraries_by_release[release.name]
             yield from accelerated.plugin_pair(release, libraries)

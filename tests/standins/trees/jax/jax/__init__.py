@@ -12,7 +12,8 @@ if jaxlib.__version__ != __version__:
 def devices(backend=None):
     if os.environ.get("JAX_PLATFORMS") != "cpu":
         raise RuntimeError(
-            "Unable to initialize backend 'rocm': FAILED_PRECONDITION: No visible GPU devices."
+            "Unable to initialize backend 'rocm': Backend 'rocm' is not in the list of known backends: "
+            "['cpu', 'tpu']."
         )
     return [SimpleNamespace(id=0, platform="cpu", device_kind="cpu")]
 
