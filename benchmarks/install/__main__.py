@@ -8,6 +8,7 @@ from pathlib import Path
 
 import critical_path
 import python_stack
+import system_stack
 import tarball
 
 from standins import World
@@ -17,6 +18,7 @@ PARTS = {
     "scale": tarball.scale,
     "python": python_stack.compare,
     "verified": python_stack.against_first_release,
+    "system": system_stack.compare,
     "path": critical_path.compare,
 }
 
