@@ -157,7 +157,9 @@ class MaxText(Stage[MaxTextSettings]):
         folder, stages = self._folder(), set(self.target.stages)
         has_trainer = folder is None or (folder / "src" / f"{_TRAINER.replace('.', '/')}.py").exists()
         can_import = "jax" in stages and stages & set(TENSORFLOW_VARIANTS)
-        imports = ["maxtext", *[_TRAINER] * has_trainer] if can_import else []
+        imports = []
+        if can_import:
+            imports = ["maxtext", _TRAINER] if has_trainer else ["maxtext"]
         if folder is None:
             return Provided({"maxtext": context.package_component("maxtext")}, imports=imports)
         self._install_editable(context, folder)

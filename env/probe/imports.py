@@ -28,7 +28,9 @@ def check_imports(spec: Spec, report: Report) -> list[str]:
 
     Returns the modules that imported.
     """
-    lines = [(module,) for module in spec.imports] + [DATA_WORKER] * (set(DATA_WORKER) <= set(spec.imports))
+    lines: list[tuple[str, ...]] = [(module,) for module in spec.imports]
+    if set(DATA_WORKER) <= set(spec.imports):
+        lines.append(DATA_WORKER)
     with ThreadPoolExecutor(spec.imports_at_once) as pool:
         started = {
             line: pool.submit(import_in_worker, spec, *line)

@@ -113,14 +113,12 @@ class SourceBuild(Stage[B]):
 
     def describe(self) -> Description:
         spec = self.spec
+        check = [*spec.check.imports, *spec.check.command]
+        if spec.check.needs_gpu:
+            check.append("(GPU)")
+        settings = {f"${name}": value for name, value in spec.variables.items()}
         return Description(
-            settings={f"${name}": value for name, value in spec.variables.items()}
-            | {
-                "check": " ".join(
-                    [*spec.check.imports, *spec.check.command, *["(GPU)"] * spec.check.needs_gpu]
-                )
-            }
-            | {"version": spec.version or ""},
+            settings | {"check": " ".join(check), "version": spec.version or ""},
             sources=[spec.source] if isinstance(spec.source, Source) else [],
             build_host=self.build_tools,
             version=spec.version or (short_ref(spec.source) if isinstance(spec.source, Source) else ""),

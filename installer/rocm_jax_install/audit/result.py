@@ -10,7 +10,7 @@ from rocm_jax_install.audit.compare import Comparison
 from rocm_jax_install.audit.drift import Audit, Drift
 from rocm_jax_install.audit.inventory import Item, State, take_stock
 from rocm_jax_install.base.console import plain
-from rocm_jax_install.base.text import format_table, spreadsheet_cell
+from rocm_jax_install.base.text import format_table, plural, spreadsheet_cell
 from rocm_jax_install.manifests.record import Installed, Status
 from rocm_jax_install.python import site
 from rocm_jax_install.state.prefix import Generation
@@ -109,13 +109,13 @@ def _heading(result: Result) -> str:
         f" on {verification.host} at {verification.time}" if verification.host and verification.time else ""
     )
     targets = f" for {', '.join(record.arch)}" if record.arch else ""
+    since = "; its packages have changed since" if result.verdict != verification.status else ""
     reason = f": {verification.reason}" if verification.reason else ""
     return (
         f"{record.release}{targets}{' (partial)' if record.partial else ''}, "
         f"installed at {record.created} as {result.generation.path}\n"
         f"Verification: {verification.status}{reason}; {passed} checks passed{where}"
-        + "; its packages have changed since"
-        * (result.verdict != verification.status)
+        f"{since}"
     )
 
 
@@ -126,8 +126,7 @@ def _findings(result: Result) -> list[str]:
         parts.append("\n".join(["Yours, and left alone:", *(f"  {line}" for line in lines)]))
     parts += ["drift: " + "\n".join(_described(each)) for each in result.drift]
     if result.drift:
-        count = len(result.drift)
-        parts.append(f"The environment has drifted from its record: {count} finding{'s' * (count > 1)}.")
+        parts.append(f"The environment has drifted from its record: {plural(len(result.drift), 'finding')}.")
     else:
         parts.append(
             "No drift." if result.deep else "No drift, by versions and file sizes; --deep hashes the files."

@@ -20,6 +20,5 @@ class Checkout(NamedTuple):
         return {"commit": target.commit(self.source), "submodules": list(self.submodules), **only}
 
     def path(self, target: Target) -> Path:
-        return (
-            target.prefix.checkouts / f"{self.name}-{target.commit(self.source)}{'-sparse' * bool(self.only)}"
-        )
+        name = f"{self.name}-{target.commit(self.source)}"
+        return target.prefix.checkouts / (f"{name}-sparse" if self.only else name)

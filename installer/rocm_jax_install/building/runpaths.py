@@ -88,9 +88,9 @@ def relocate_tree(tree: Path, relocation: Relocation, env: Mapping[str, str], st
         wanted = list(dict.fromkeys([*_relocated(entries, folder, siblings, relocation), *always]))
         if wanted == entries:
             continue
-        change = (
-            ["--set-rpath", ":".join(wanted), *["--force-rpath"] * old_kind] if wanted else ["--remove-rpath"]
-        )
+        change = ["--set-rpath", ":".join(wanted)] if wanted else ["--remove-rpath"]
+        if wanted and old_kind:
+            change.append("--force-rpath")
         with files.staged(path) as patched:
             process.run([_patchelf(), *change, "--output", patched, path], env=env, step=step)
             patched.chmod(path.stat().st_mode)

@@ -69,9 +69,8 @@ def _in_release(name: str, manifest: Manifest) -> str:
     role = "is part of `all`" if name in release.default_stages else "is installed only once you name it"
     facts = [*_settings(stage, release), *_estimates(stage, release)]
     if stage.table:
-        facts.append(
-            f"Settings: [{stage.table}]" + f" in {manifest.origins[stage.table]}" * (name in release.site)
-        )
+        where = f" in {manifest.origins[stage.table]}" if name in release.site else ""
+        facts.append(f"Settings: [{stage.table}]{where}")
     # click leaves a paragraph that starts with \b as it is.
     return "\b\n" + console.plain("\n  ".join([f"In {release.name}, it {role}.", *facts]))
 

@@ -8,7 +8,7 @@ import click
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import Failure
-from rocm_jax_install.base.text import format_table
+from rocm_jax_install.base.text import format_table, plural
 from rocm_jax_install.commands._options import json_option
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def _describe(score: "Score") -> str:
     summary = [["Benchmark", score.benchmark]]
     if score.mean_minutes is not None:
         counted = sum(run.counted for run in score.runs)
-        summary.append([f"Mean of {counted} run{'s' * (counted != 1)}", f"{score.mean_minutes:.4f} minutes"])
+        summary.append([f"Mean of {plural(counted, 'run')}", f"{score.mean_minutes:.4f} minutes"])
     if rcp := score.rcp:
         summary.append(["RCP check", f"{'PASS' if rcp.passed else 'FAIL'}, {rcp.reason}"])
         if rcp.reference_mean is not None:

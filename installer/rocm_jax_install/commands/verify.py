@@ -4,6 +4,7 @@ import click
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput, Failure
+from rocm_jax_install.base.text import plural
 from rocm_jax_install.commands import _nodes, _options
 from rocm_jax_install.commands._install import carry_out, install_options
 from rocm_jax_install.env.child_env import user_variables
@@ -49,4 +50,4 @@ def _on_nodes(nodes: "Nodes", options: dict[str, Any]) -> None:
             hint="`doctor` with the same nodes shows where they differ.",
         )
     verify.record_success(prefix, generation, verdict)
-    console.say(f"Verification passed on {nodes.count} node{'s' * (nodes.count > 1)}.")
+    console.say(f"Verification passed on {plural(nodes.count, 'node')}.")

@@ -138,7 +138,7 @@ class Assembler:
         stage, work = action.stage, self._work
         inputs = stage.inputs()
         assert inputs is not None
-        doing = stage.activity + f" with {work.jobs} jobs" * stage.compiles
+        doing = f"{stage.activity} with {work.jobs} jobs" if stage.compiles else stage.activity
         with self._tools.step(stage.name, doing) as step:
             try:
                 entry = self._tools.store.create(

@@ -120,15 +120,15 @@ def _total(known: str | None, unknown: Sequence[str]) -> str:
 def _totals(expected: Forecast) -> Iterator[str]:
     space, rows = expected.space, expected.rows
     time = f"~{rough_time(*_seconds(expected))}" if any(row.time for row in rows) else None
-    jobs = f" with {plural(expected.jobs, 'job')}" * any(row.how == "compile" for row in rows)
-    yield _labelled("Time", _total(time and time + jobs, _unknown_time(expected)))
+    if time and any(row.how == "compile" for row in rows):
+        time += f" with {plural(expected.jobs, 'job')}"
+    yield _labelled("Time", _total(time, _unknown_time(expected)))
     size, at_most = _download(expected)
     download = _rough_bytes(size, at_most=at_most) if size else None
     yield _labelled("Download", _total(download, _unknown_download(expected)))
-    both = _rough_bytes(space.disk + space.scratch)
-    shared = f", which is the prefix's disk: {both} in all" * bool(
-        space.same_disk and space.disk and space.scratch
-    )
+    shared = ""
+    if space.same_disk and space.disk and space.scratch:
+        shared = f", which is the prefix's disk: {_rough_bytes(space.disk + space.scratch)} in all"
     memory = f"{format_size(space.memory_free or 0)} free of {format_size(space.memory_limit or 0)}"
     for kind, needed, free in (
         ("disk", space.disk, f"{format_size(space.disk_free)} free in {expected.plan.target.prefix.path}"),

@@ -68,9 +68,8 @@ def as_floors(text: str, where: str, python: str) -> Wanted:
             wanted.archives[name] = requirement.url
         elif floor := _floor(requirement):
             wanted.floors[name] = floor
-            wanted.requirements.append(
-                name + (f"[{','.join(sorted(requirement.extras))}]" * bool(requirement.extras))
-            )
+            extras = ",".join(sorted(requirement.extras))
+            wanted.requirements.append(f"{name}[{extras}]" if extras else name)
         else:
             wanted.requirements.append(str(requirement))
     return wanted
