@@ -106,6 +106,7 @@ def test_healthy_logs_raise_nothing():
     ("name", "expected"),
     [
         ("maxtext-nan", ["nan-loss"]),
+        ("rocm-no-device", ["no-visible-gpu"]),
         ("primus-gpu-job-on-cpu", ["cpu-backend"]),
         ("primus-te-missing-console", ["cpu-backend", "hidden-traceback"]),
     ],
