@@ -32,11 +32,11 @@ LOOK_UP += "print(f('rocm', '_solver', check_version=False))"
 
 with tempfile.TemporaryDirectory(prefix="rji-pins-") as name, console.step("pins", "checking") as step:
     prefix, site = Prefix(Path(name)), Path(name, "site")
-    user = {**os.environ, "SRC_DIR": name}
+    environ = {**os.environ, "SRC_DIR": name}
     tools = Services(
-        prefix, StateFile(prefix), user, rules={}, cache=Cache(prefix.cache, None), offline=False
+        prefix, StateFile(prefix), environ, rules={}, cache=Cache(prefix.cache, None), offline=False
     )
-    python = interpreter.describe(python312(), child_env.clean(user))
+    python = interpreter.describe(python312(), child_env.clean(environ))
     real = ("maxtext==0.2.3", "jaxlib==0.11.0", "jax-rocm7-pjrt==0.11.0.post1")
     tools.uv.run("pip", "install", "--no-deps", "--python", python.path, "--target", site, *real, step=step)
 

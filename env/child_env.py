@@ -46,22 +46,24 @@ def user_variables() -> dict[str, str]:
     return without_activation(os.environ)
 
 
-def _without_other_stacks(search_path: str, user: Mapping[str, str]) -> list[str]:
-    active = [user[name].rstrip("/") + "/" for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if user.get(name)]
+def _without_other_stacks(search_path: str, environ: Mapping[str, str]) -> list[str]:
+    active = [
+        environ[name].rstrip("/") + "/" for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if environ.get(name)
+    ]
     entries = filter(os.path.isabs, search_path.split(":"))
     return [each for each in entries if not each.startswith(tuple(active)) and not is_rocm_folder(each)]
 
 
-def clean(user: Mapping[str, str]) -> dict[str, str]:
+def clean(environ: Mapping[str, str]) -> dict[str, str]:
     """An allow-list. Compilers from modules stay; active venvs, conda and other ROCms go."""
-    env = {name: user[name] for name in _PASSED if name in user}
+    env = {name: environ[name] for name in _PASSED if name in environ}
     env["LANG"] = "C.UTF-8"
-    env["PATH"] = ":".join(_without_other_stacks(user.get("PATH", ""), user)) or os.defpath
-    if libraries := _without_other_stacks(user.get("LD_LIBRARY_PATH", ""), user):
+    env["PATH"] = ":".join(_without_other_stacks(environ.get("PATH", ""), environ)) or os.defpath
+    if libraries := _without_other_stacks(environ.get("LD_LIBRARY_PATH", ""), environ):
         env["LD_LIBRARY_PATH"] = ":".join(libraries)
     for name in _PROXIES:
         # curl, and so git, reads only the lower-case http_proxy.
-        if value := user.get(name) or user.get(name.upper()):
+        if value := environ.get(name) or environ.get(name.upper()):
             env[name] = env[name.upper()] = value
     return env
 
@@ -71,14 +73,14 @@ def prepend(env: Mapping[str, str], name: str, entries: list[str]) -> dict[str, 
     return {**env, name: joined} if joined else dict(env)
 
 
-def http_timeout(user: Mapping[str, str]) -> int:
-    text = user.get(TIMEOUT_VARIABLE) or "30"
+def http_timeout(environ: Mapping[str, str]) -> int:
+    text = environ.get(TIMEOUT_VARIABLE) or "30"
     if not text.isdecimal() or not int(text):
         raise BadInput(f"{TIMEOUT_VARIABLE} must be a number of seconds, not `{text}`")
     return int(text)
 
 
-def ca_bundle(user: Mapping[str, str], bundle: Path) -> dict[str, str]:
+def ca_bundle(environ: Mapping[str, str], bundle: Path) -> dict[str, str]:
     """Join the system's CA certificates and the user's into `bundle`; return the variables that name it.
 
     Each tool reads its own variable, and users set one of them.
@@ -86,11 +88,11 @@ def ca_bundle(user: Mapping[str, str], bundle: Path) -> dict[str, str]:
     import certifi
 
     system = next((path for path in _SYSTEM_BUNDLES if os.path.exists(path)), certifi.where())
-    named = {user[name]: name for name in _CERTIFICATE_VARIABLES if user.get(name)}
+    named = {environ[name]: name for name in _CERTIFICATE_VARIABLES if environ.get(name)}
     for path, name in named.items():
         if not os.path.exists(path):
             raise BadInput(f"{name}: {path} does not exist")
-    sources = [Path(path) for path in dict.fromkeys([system, *named, user.get("SSL_CERT_DIR") or system])]
+    sources = [Path(path) for path in dict.fromkeys([system, *named, environ.get("SSL_CERT_DIR") or system])]
     parts = [each for source in sources for each in (source.glob("*.[0-9]") if source.is_dir() else [source])]
     # Each new connection parses the whole bundle, and the sources mostly repeat each other.
     text = b"\n".join(part.read_bytes() for part in parts if part.is_file())
@@ -98,8 +100,8 @@ def ca_bundle(user: Mapping[str, str], bundle: Path) -> dict[str, str]:
     return dict.fromkeys(_CERTIFICATE_VARIABLES, str(bundle))
 
 
-def scratch_path(prefix: Prefix, user: Mapping[str, str]) -> Path:
-    parent = user.get("SRC_DIR") or user.get("TMPDIR") or "/tmp"
+def scratch_path(prefix: Prefix, environ: Mapping[str, str]) -> Path:
+    parent = environ.get("SRC_DIR") or environ.get("TMPDIR") or "/tmp"
     return Path(os.path.realpath(parent), f"rocm-jax-install-{prefix.identity}")
 
 

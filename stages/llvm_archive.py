@@ -32,7 +32,7 @@ def provide(work: BuildContext, repository: str, folder: Path, step: Step) -> Fa
     commit, pinned = found[0][1], found[1][1]
     archive, url = folder / "distdir" / f"{commit}.tar.gz", f"{repository}/archive/{commit}.tar.gz"
     facts = {"llvm_commit": commit, "llvm_url": url, "llvm_sha256": pinned, "llvm_digest_source": "pinned"}
-    if own := work.tools.user.get(VARIABLE):
+    if own := work.tools.environ.get(VARIABLE):
         if not Path(own).is_file() or files.sha256_of(Path(own)) != pinned:
             raise BadInput(f"{VARIABLE}: {own} is not a file with the sha256 that TensorFlow pins, {pinned}")
         _put(Path(own), archive)

@@ -108,7 +108,7 @@ class TensorFlowSource(TensorFlowWheel):
         folder = context.folder(self)
         source = folder / "source"
         env = context.build_variables(self)
-        env |= {name: value for name, value in context.tools.user.items() if name.startswith("BAZELISK_")}
+        env |= {name: value for name, value in context.tools.environ.items() if name.startswith("BAZELISK_")}
         env.setdefault("BAZELISK_HOME", str(self.target.prefix.cache / "bazelisk"))
         bazel: list[str | Path] = [folder / "bazel", f"--output_user_root={folder / 'output'}"]
         memory = resources.memory_bytes()

@@ -194,7 +194,9 @@ class BuildContext:
             env |= {f"CMAKE_{language}_COMPILER_LAUNCHER": ccache for language in ("C", "CXX", "HIP")}
             # Hashing the compiler's content, as each generation gives it another path.
             env |= {"CCACHE_BASEDIR": str(self.tools.scratch), "CCACHE_COMPILERCHECK": "content"}
-            env["CCACHE_DIR"] = self.tools.user.get("CCACHE_DIR") or str(self.target.prefix.cache / "ccache")
+            env["CCACHE_DIR"] = self.tools.environ.get("CCACHE_DIR") or str(
+                self.target.prefix.cache / "ccache"
+            )
         return env
 
     def compile(

@@ -27,7 +27,7 @@ class Services:
         self,
         prefix: Prefix,
         memory: StateFile,
-        user: Mapping[str, str],
+        environ: Mapping[str, str],
         *,
         rules: Mapping[str, str],
         cache: Cache,
@@ -35,33 +35,33 @@ class Services:
         accepted_digests: Collection[str] = (),
         libraries: Collection[str] = (),
     ) -> None:
-        self.prefix, self.memory, self.user, self.cache = prefix, memory, user, cache
+        self.prefix, self.memory, self.environ, self.cache = prefix, memory, environ, cache
         self.store = Store(prefix.store)
         self.seconds: dict[str, float] = {}
-        self.scratch = child_env.scratch_path(prefix, user)
+        self.scratch = child_env.scratch_path(prefix, environ)
         child_env.make_private(self.scratch)
         self._transient = self.scratch / "run"
         files.remove(self._transient)
         for folder in (self._transient / "tmp", self.scratch / "home", prefix.logs):
             folder.mkdir(parents=True, exist_ok=True)
-        timeout, certificates = child_env.http_timeout(user), self._transient / "ca-bundle.pem"
-        own = child_env.prepend(child_env.clean(user), "LD_LIBRARY_PATH", list(libraries))
-        own |= child_env.ca_bundle(user, certificates) | git.configuration(rules, timeout)
+        timeout, certificates = child_env.http_timeout(environ), self._transient / "ca-bundle.pem"
+        own = child_env.prepend(child_env.clean(environ), "LD_LIBRARY_PATH", list(libraries))
+        own |= child_env.ca_bundle(environ, certificates) | git.configuration(rules, timeout)
         own |= {process.OWNER_VARIABLE: prefix.identity, "TMPDIR": str(self._transient / "tmp")}
         self.git = git.Git(own, offline=offline)
-        home = Path(user.get("HOME", "/nonexistent"))
+        home = Path(environ.get("HOME", "/nonexistent"))
         settings = {"NETRC": home / ".netrc", "GIT_CONFIG_GLOBAL": home / ".gitconfig"}
         self.env = {name: str(path) for name, path in settings.items() if os.path.exists(path)} | own
         self.env["HOME"] = str(self.scratch / "home")
         self.env.pop("XDG_CONFIG_HOME", None)
         self.network = Network(rules, offline=offline, certificates=certificates, timeout=timeout)
         self.downloader = Downloader(self.network, cache, memory, accepted_digests)
-        index = mirrors.default_index(rules, user)
+        index = mirrors.default_index(rules, environ)
         self.network.learn_credentials(index or "")
         # A folder of our own even under the user's UV_CACHE_DIR: --force empties it.
         uv_cache = prefix.cache / "uv"
-        if user.get("UV_CACHE_DIR"):
-            uv_cache = Path(os.path.abspath(user["UV_CACHE_DIR"]), self.scratch.name)
+        if environ.get("UV_CACHE_DIR"):
+            uv_cache = Path(os.path.abspath(environ["UV_CACHE_DIR"]), self.scratch.name)
         # uv cannot work in a cache without flock.
         if not files.has_flock(uv_cache):
             uv_cache = self.scratch / "uv"

@@ -16,7 +16,7 @@ from rocm_jax_install.commands._options import Command
 from rocm_jax_install.env import entry_points
 from rocm_jax_install.env.child_env import user_variables
 from rocm_jax_install.fetching import mirrors
-from rocm_jax_install.install import preparation
+from rocm_jax_install.install import before_lock
 from rocm_jax_install.install.request import Request, load_manifest
 from rocm_jax_install.manifests.loader import Manifest, shipped_names
 from rocm_jax_install.manifests.stage_names import STAGE_WORDS
@@ -134,25 +134,25 @@ def named_manifest(arguments: list[str], command: click.Command) -> Manifest:
     ).params
     prefix = _options.optional_prefix(given["prefix"]) or Prefix(_options.absolute("/nonexistent"))
     request = Request(prefix, release="cpu" if given["cpu"] else given["release"], rocm=given["rocm"])
-    return load_manifest(request, preparation.active_record(prefix))[0]
+    return load_manifest(request, before_lock.active_record(prefix))[0]
 
 
-def _run(request: Request, user: Mapping[str, str], bundle: "Bundle | None") -> preparation.InstallResult:
+def _run(request: Request, environ: Mapping[str, str], bundle: "Bundle | None") -> before_lock.InstallResult:
     """The runner and its network libraries load only when there is work to do."""
     if request.words == ("verify",) and not bundle:
         from rocm_jax_install.install.transaction import verify_only
 
-        return verify_only(request, user)
-    plan = preparation.make_plan(request, user, bundle)
-    if result := preparation.nothing_to_do(request, plan, user):
+        return verify_only(request, environ)
+    plan = before_lock.make_plan(request, environ, bundle)
+    if result := before_lock.nothing_to_do(request, plan, environ):
         return result
     from rocm_jax_install.install.runner import install
 
-    return install(request, user, bundle, plan)
+    return install(request, environ, bundle, plan)
 
 
 def carry_out(first_word: str, options: Mapping[str, Any]) -> None:
-    started, user = time.monotonic(), user_variables()
+    started, environ = time.monotonic(), user_variables()
     request = make_request(first_word, options)
     with contextlib.ExitStack() as stack:
         bundle = None
@@ -161,13 +161,13 @@ def carry_out(first_word: str, options: Mapping[str, Any]) -> None:
 
             bundle = stack.enter_context(opened(_options.absolute(options["bundle"])))
         if options["list_stages"]:
-            return _install_output.list_stages(request, user, options["as_json"])
+            return _install_output.list_stages(request, environ, options["as_json"])
         if options["dry_run"]:
             return _install_output.dry_run(
-                request, preparation.make_plan(request, user, bundle), user, options["as_json"]
+                request, before_lock.make_plan(request, environ, bundle), environ, options["as_json"]
             )
         try:
-            outcome = _run(request, user, bundle)
+            outcome = _run(request, environ, bundle)
         except Failure as failure:
             again = f"Then run this again; finished work is kept: rocm-jax-install {shlex.join(sys.argv[1:])}"
             failure.hint = f"{failure.hint or 'Fix the cause shown above.'}\n      {again}"

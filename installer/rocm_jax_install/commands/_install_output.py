@@ -7,20 +7,20 @@ from dataclasses import replace
 from rocm_jax_install.base import console
 from rocm_jax_install.base.text import format_duration, format_table, plural
 from rocm_jax_install.env.shells import source_command
-from rocm_jax_install.install import preparation
+from rocm_jax_install.install import before_lock
+from rocm_jax_install.install.before_lock import InstallResult
 from rocm_jax_install.install.plan import Plan
-from rocm_jax_install.install.preparation import InstallResult
 from rocm_jax_install.install.request import Request, load_manifest
 from rocm_jax_install.manifests.record import Installed, Verification
 from rocm_jax_install.python import site
 
 
-def list_stages(request: Request, user: Mapping[str, str], as_json: bool) -> None:
-    record = preparation.active_record(request.prefix)
+def list_stages(request: Request, environ: Mapping[str, str], as_json: bool) -> None:
+    record = before_lock.active_record(request.prefix)
     release = load_manifest(request, record)[0].release
     states: dict[str, str] = {}
     if record:
-        planned = preparation.make_plan(replace(request, words=(), force=False), user)
+        planned = before_lock.make_plan(replace(request, words=(), force=False), environ)
         states = {
             each.stage.name: "installed" if each.verb == "keep" else f"out of date ({each.reason})"
             for each in planned.actions
@@ -54,11 +54,11 @@ def list_stages(request: Request, user: Mapping[str, str], as_json: bool) -> Non
     return None
 
 
-def dry_run(request: Request, planned: Plan, user: Mapping[str, str], as_json: bool) -> None:
+def dry_run(request: Request, planned: Plan, environ: Mapping[str, str], as_json: bool) -> None:
     from rocm_jax_install.install import advice, forecast, forecast_output
 
-    target, expected = planned.target, forecast.make(request, planned, user)
-    notes = advice.notes(request, expected, user)
+    target, expected = planned.target, forecast.make(request, planned, environ)
+    notes = advice.notes(request, expected, environ)
     if as_json:
         facts = {
             "release": target.release.name,
@@ -74,7 +74,7 @@ def dry_run(request: Request, planned: Plan, user: Mapping[str, str], as_json: b
         console.say(f"\nDry run: {forecast_output.aim(target)} {result}.")
     if planned.makes_generation:
         request.prefix.check_writable(by_trying=False)
-        preparation.check_host(planned, user, builds=not expected.from_bundle)
+        before_lock.check_host(planned, environ, builds=not expected.from_bundle)
 
 
 def verdict(verification: Verification) -> str:

@@ -73,14 +73,14 @@ def node_options(command: Command) -> Command:
 def _variables(given: tuple[str, ...]) -> dict[str, str]:
     from rocm_jax_install.cluster.hosts import VARIABLE_NAME
 
-    variables, user = {}, user_variables()
+    variables, environ = {}, user_variables()
     for text in given:
         name, has_value, value = text.partition("=")
         if not VARIABLE_NAME.fullmatch(name):
             raise BadInput(f"--env: `{name}` is not a variable's name")
-        if not has_value and name not in user:
+        if not has_value and name not in environ:
             raise BadInput(f"--env {name}: it is not set in this shell", hint=f"Write --env {name}=VALUE.")
-        variables[name] = value if has_value else user[name]
+        variables[name] = value if has_value else environ[name]
     return variables
 
 

@@ -28,15 +28,15 @@ def command(words: tuple[str, ...], **options: Any) -> int:
     from rocm_jax_install.env.child_env import user_variables
 
     prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)
-    generation, user = prefix.require_active(), user_variables()
+    generation, environ = prefix.require_active(), user_variables()
     _options.mark_in_use(generation)
     nodes = _nodes.for_generation(nodes, generation)
     if options["sbatch"]:
         console.emit(_nodes.batch_script(nodes, prefix.path, options, list(words)))
     elif options["dry_run"]:
-        console.emit(running.describe(generation, nodes, user, words))
+        console.emit(running.describe(generation, nodes, environ, words))
     elif nodes.is_local and not nodes.node_local:
-        running.become(generation, nodes, user, words)
+        running.become(generation, nodes, environ, words)
     else:
-        running.everywhere(generation, nodes, user, words, options["hang_timeout"])
+        running.everywhere(generation, nodes, environ, words, options["hang_timeout"])
     return 0

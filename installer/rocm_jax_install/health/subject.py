@@ -55,7 +55,7 @@ def find_subject(
     on_this_host: bool,
 ) -> Subject:
     """The prefix's active generation, unless there is none or another release or ROCm is named."""
-    user = child_env.user_variables()
+    environ = child_env.user_variables()
     request = Request(prefix or _NO_PREFIX, ("all",), release, arch, python, rocm=rocm)
     generation = request.prefix.active()
     record = generation.record() if generation else None
@@ -65,28 +65,28 @@ def find_subject(
         generation, record, wanted = None, None, load_manifest(request, record)[0].release
     if arch is not None and wanted.host.targets:
         gpus.parse_targets(arch, wanted.host.targets, "--arch")
-    subject = Subject(wanted, bool(arch or user.get("PYTORCH_ROCM_ARCH")), generation, record)
+    subject = Subject(wanted, bool(arch or environ.get("PYTORCH_ROCM_ARCH")), generation, record)
     if not on_this_host:
         return subject
-    home = files.nearest_existing(prefix.path if prefix else Path(user.get("HOME") or "/").absolute())
-    scratch = files.nearest_existing(child_env.scratch_path(request.prefix, user))
+    home = files.nearest_existing(prefix.path if prefix else Path(environ.get("HOME") or "/").absolute())
+    scratch = files.nearest_existing(child_env.scratch_path(request.prefix, environ))
     disks = [
         Disk(use, str(path), resources.file_system_type(path), files.free_bytes(path))
         for use, path in (("prefix" if prefix else "home", home), ("scratch", scratch))
     ]
     subject = dataclasses.replace(subject, disks=disks)
     if not (generation and record):
-        return _for_installing(request, subject, user, home, scratch)
-    found, findings = _for_running(generation, record, wanted, user)
+        return _for_installing(request, subject, environ, home, scratch)
+    found, findings = _for_running(generation, record, wanted, environ)
     return dataclasses.replace(
         subject, python=found, site_rocm=site_rocm.of_record(record), preflight=findings
     )
 
 
 def _for_installing(
-    request: Request, subject: Subject, user: Mapping[str, str], home: Path, scratch: Path
+    request: Request, subject: Subject, environ: Mapping[str, str], home: Path, scratch: Path
 ) -> Subject:
-    from rocm_jax_install.install.preparation import make_plan
+    from rocm_jax_install.install.before_lock import make_plan
 
     targets = subject.release.host.targets
     if targets and not subject.for_other_nodes:
@@ -94,11 +94,11 @@ def _for_installing(
         detected = [gpu.arch for gpu in gpus.from_kfd() if gpu.arch in targets]
         request = dataclasses.replace(request, arch=",".join(detected or targets[:1]))
     try:
-        planned = make_plan(request, user)
+        planned = make_plan(request, environ)
     except UnfitHost as problem:
         return dataclasses.replace(subject, preflight=[Finding("error", problem.summary, problem.hint)])
     python, needs = planned.target.python, planned.host_needs()
-    env = child_env.clean(user)
+    env = child_env.clean(environ)
     findings = preflight.check_install(subject.release.host, python, needs, env, home, scratch)
     if python.path is None:
         fix = "An install downloads one from GitHub. If that is out of reach, name one with --python."
@@ -107,9 +107,9 @@ def _for_installing(
 
 
 def _for_running(
-    generation: Generation, record: Installed, release: Release, user: Mapping[str, str]
+    generation: Generation, record: Installed, release: Release, environ: Mapping[str, str]
 ) -> tuple[Interpreter | None, list[Finding]]:
-    env = child_env.prepend(child_env.clean(user), "LD_LIBRARY_PATH", record.choices.python_libraries)
+    env = child_env.prepend(child_env.clean(environ), "LD_LIBRARY_PATH", record.choices.python_libraries)
     if (python := interpreter.describe(generation.python, env)) is None:
         return None, []
     tools = preflight.check_tools(_KERNEL_COMPILES if "te" in record.stages else {}, python, env)

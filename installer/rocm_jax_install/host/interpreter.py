@@ -93,30 +93,34 @@ def downloaded(folder: Path, minor: str) -> list[Path]:
     return sorted(folder.glob(f"cpython-{minor}.*/bin/python{minor}"), reverse=True)
 
 
-def _candidates(minor: str, env: Mapping[str, str], user: Mapping[str, str]) -> Iterator[Path]:
+def _candidates(minor: str, env: Mapping[str, str], environ: Mapping[str, str]) -> Iterator[Path]:
     program = f"python{minor}"
-    home = Path(user.get("HOME", "/nonexistent"))
+    home = Path(environ.get("HOME", "/nonexistent"))
     yield from (Path(folder, program) for folder in env.get("PATH", "").split(":"))
-    yield from sorted(Path(user.get("PYENV_ROOT", home / ".pyenv")).glob(f"versions/{minor}*/bin/{program}"))[
-        ::-1
-    ]
+    yield from sorted(
+        Path(environ.get("PYENV_ROOT", home / ".pyenv")).glob(f"versions/{minor}*/bin/{program}")
+    )[::-1]
     conda_roots = [home / name for name in ("miniforge3", "miniconda3", "anaconda3", "micromamba", ".conda")]
-    conda_roots += [Path(user[name]) for name in ("MAMBA_ROOT_PREFIX", "CONDA_PREFIX") if user.get(name)]
-    conda_roots += [Path(user["CONDA_EXE"]).parent.parent] if user.get("CONDA_EXE") else []
+    conda_roots += [
+        Path(environ[name]) for name in ("MAMBA_ROOT_PREFIX", "CONDA_PREFIX") if environ.get(name)
+    ]
+    conda_roots += [Path(environ["CONDA_EXE"]).parent.parent] if environ.get("CONDA_EXE") else []
     for root in conda_roots:
         yield root / "bin" / program
         yield from sorted(root.glob(f"envs/*/bin/{program}"))
-    data = Path(user.get("XDG_DATA_HOME", home / ".local/share"))
-    yield from downloaded(Path(user.get("UV_PYTHON_INSTALL_DIR", data / "uv/python")), minor)
+    data = Path(environ.get("XDG_DATA_HOME", home / ".local/share"))
+    yield from downloaded(Path(environ.get("UV_PYTHON_INSTALL_DIR", data / "uv/python")), minor)
 
 
-def find(minor: str, first: Sequence[Path], env: Mapping[str, str], user: Mapping[str, str]) -> Interpreter:
+def find(
+    minor: str, first: Sequence[Path], env: Mapping[str, str], environ: Mapping[str, str]
+) -> Interpreter:
     """The first of `first` that works; else one from PATH, pyenv, conda or uv; else one to download."""
     for path in first:
         if (python := describe(path, env)) and Version(python.minor) >= Version(minor):
             return python
     without_headers = None
-    for path in _candidates(minor, env, user):
+    for path in _candidates(minor, env, environ):
         if os.access(path, os.X_OK) and (python := describe(path, env)) and python.minor == minor:
             if python.has_headers:
                 return python

@@ -8,7 +8,7 @@ from typing import Literal
 
 from rocm_jax_install.base.errors import Problem
 from rocm_jax_install.host import preflight, site_rocm
-from rocm_jax_install.install import availability, preparation
+from rocm_jax_install.install import availability, before_lock
 from rocm_jax_install.install.forecast import Forecast, Row
 from rocm_jax_install.install.plan import Plan
 from rocm_jax_install.install.request import SOURCE_VARIABLES, Request
@@ -46,18 +46,18 @@ def _long_builds(planned: Plan) -> dict[str, str]:
     }
 
 
-def _release_that_compiles_less(request: Request, planned: Plan, user: Mapping[str, str]) -> Iterator[str]:
+def _release_that_compiles_less(request: Request, planned: Plan, environ: Mapping[str, str]) -> Iterator[str]:
     target, builds = planned.target, _long_builds(planned)
     if not builds or "all" not in request.words or request.force:
         return
     # These name commits of this release, and mean nothing to another.
-    user = {name: value for name, value in user.items() if name not in SOURCE_VARIABLES}
+    environ = {name: value for name, value in environ.items() if name not in SOURCE_VARIABLES}
     for release in _lasting_releases(target.release.platform):
         if release.name == target.release.name or any(preflight.check_platform(release.host, target.python)):
             continue
         try:
-            other = preparation.make_plan(
-                replace(request, release=release.name, arch=",".join(target.arch) or None), user
+            other = before_lock.make_plan(
+                replace(request, release=release.name, arch=",".join(target.arch) or None), environ
             )
         except Problem:
             # It lacks this GPU, or a stage that was named.
@@ -75,27 +75,27 @@ def _release_that_compiles_less(request: Request, planned: Plan, user: Mapping[s
             return
 
 
-def _on_the_sites_rocm(request: Request, planned: Plan, user: Mapping[str, str]) -> Iterator[str]:
+def _on_the_sites_rocm(request: Request, planned: Plan, environ: Mapping[str, str]) -> Iterator[str]:
     target = planned.target
     if target.site_rocm or target.release.platform != "rocm" or "all" not in request.words:
         return
     if request.force or not _long_builds(planned):
         return
     versions = loader.load(loader.SYSTEM_RELEASE).rocm_versions
-    if fitting := [each for each in site_rocm.on_this_host(user) if each.series in versions]:
+    if fitting := [each for each in site_rocm.on_this_host(environ) if each.series in versions]:
         way = f"`--rocm {fitting[-1].root}` uses this host's ROCm {fitting[-1].version}"
     else:
         way = f"`--rocm DIR` uses a ROCm that the site has ({', '.join(versions)})"
     yield f"{way}, compiles nothing and takes minutes. It leaves out TransformerEngine."
 
 
-def _quicker(request: Request, expected: Forecast, user: Mapping[str, str]) -> Iterator[str]:
+def _quicker(request: Request, expected: Forecast, environ: Mapping[str, str]) -> Iterator[str]:
     compiled = [row.stage for row in expected.rows if row.stage and row.how == "compile"]
     yield from (f"{stage.description.quicker}." for stage in compiled if stage.description.quicker)
     if not compiled:
         return
-    yield from _on_the_sites_rocm(request, expected.plan, user)
-    yield from _release_that_compiles_less(request, expected.plan, user)
+    yield from _on_the_sites_rocm(request, expected.plan, environ)
+    yield from _release_that_compiles_less(request, expected.plan, environ)
     if not (request.force or request.cache or request.prefix.state().cache):
         yield (
             "`--cache DIR` takes builds that another prefix has left there, and keeps these for the next. "
@@ -161,11 +161,11 @@ def _remarks(request: Request, expected: Forecast) -> Iterator[str]:
         yield f"--offline forbids the download of {', '.join(missing)}, which the cache seems to lack."
 
 
-def notes(request: Request, expected: Forecast, user: Mapping[str, str]) -> list[Advice]:
+def notes(request: Request, expected: Forecast, environ: Mapping[str, str]) -> list[Advice]:
     if expected.from_bundle:
         return []
     return [
         *(Advice("note", text) for text in _remarks(request, expected)),
         *(Advice("nightly", text) for text in _nightlies(expected)),
-        *(Advice("quicker", text) for text in _quicker(request, expected, user)),
+        *(Advice("quicker", text) for text in _quicker(request, expected, environ)),
     ]

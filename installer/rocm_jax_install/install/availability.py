@@ -52,17 +52,17 @@ class Answer:
 class Asker:
     """Asks for a page, a first byte or a commit without its files. Each artefact is asked for once."""
 
-    def __init__(self, rules: Mapping[str, str], user: Mapping[str, str], scratch: Path) -> None:
+    def __init__(self, rules: Mapping[str, str], environ: Mapping[str, str], scratch: Path) -> None:
         from rocm_jax_install.fetching import git, mirrors
         from rocm_jax_install.fetching.network import Network
         from rocm_jax_install.python.uv import Uv
 
-        timeout, certificates = child_env.http_timeout(user), scratch / "ca-bundle.pem"
-        self._env = child_env.clean(user) | child_env.ca_bundle(user, certificates)
+        timeout, certificates = child_env.http_timeout(environ), scratch / "ca-bundle.pem"
+        self._env = child_env.clean(environ) | child_env.ca_bundle(environ, certificates)
         self._env |= git.configuration(rules, timeout) | {"TMPDIR": str(scratch)}
         self._scratch, self._git = scratch, git.Git(self._env)
         self._network = Network(rules, offline=False, certificates=certificates, timeout=timeout)
-        index = mirrors.default_index(rules, user)
+        index = mirrors.default_index(rules, environ)
         self._uv = Uv(
             self._env, cache=scratch / "uv", folder=scratch, index=index, offline=False, timeout=timeout
         )

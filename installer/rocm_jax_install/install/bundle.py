@@ -157,7 +157,7 @@ class Bundle:
     header: Header
     manifest: loader.Manifest
 
-    def target(self, request: Request, active: Installed | None, user: Mapping[str, str]) -> Target:
+    def target(self, request: Request, active: Installed | None, environ: Mapping[str, str]) -> Target:
         """What the bundle holds, if this host can run it."""
         header, record = self.header, self.header.record
         if request.release or request.force or request.update or request.words != ("all",):
@@ -171,28 +171,28 @@ class Bundle:
             "python_libraries": here.python_libraries if here else [],
             "link_packages": bool(here and here.link_packages),
             # Where the ROCm lay on the machine that packed it is only a last guess.
-            "rocm": (here and here.rocm) or (None if user.get("ROCM_PATH") else record.choices.rocm),
+            "rocm": (here and here.rocm) or (None if environ.get("ROCM_PATH") else record.choices.rocm),
         }
         baseline = baseline.model_copy(update={"choices": baseline.choices.model_copy(update=local)})
         ignored = {*SOURCE_VARIABLES, "MAXTEXT_DIR", "PYTORCH_ROCM_ARCH"}
-        user = {name: value for name, value in user.items() if name not in ignored}
+        environ = {name: value for name, value in environ.items() if name not in ignored}
         host = self.manifest.release.host.model_copy(update={"python": header.python})
         looked_for = replace(self.manifest, release=self.manifest.release.model_copy(update={"host": host}))
-        chosen = choose(replace(request, words=(), arch=None), looked_for, None, baseline, user)
+        chosen = choose(replace(request, words=(), arch=None), looked_for, None, baseline, environ)
         versions = {package.name: package.version for package in record.packages}
         target = replace(chosen, manifest=self.manifest, versions=versions)
         own_python = not (
             request.python
-            or user.get("PRIMUS_PYTHON")
+            or environ.get("PRIMUS_PYTHON")
             or interpreter.downloaded(request.prefix.pythons, header.python)
         )
         if header.has_python and own_python:
             target = replace(target, python=replace(target.python, path=None, has_headers=True))
-        if misfits := list(self._misfits(target, request, user)):
+        if misfits := list(self._misfits(target, request, environ)):
             raise UnfitHost(f"{self.path} does not fit this host", details=[f"- {each}" for each in misfits])
         return target
 
-    def _misfits(self, target: Target, request: Request, user: Mapping[str, str]) -> Iterator[str]:
+    def _misfits(self, target: Target, request: Request, environ: Mapping[str, str]) -> Iterator[str]:
         header, python, arch = self.header, target.python, self.header.record.arch
         if Version(python.glibc) < Version(header.glibc):
             yield f"it needs glibc {header.glibc}, and this host has {python.glibc}"
@@ -208,7 +208,7 @@ class Bundle:
             yield from self._built_for_another_rocm(target)
         if python.minor != header.python or (python.path is None and not header.has_python):
             yield f"it needs a Python {header.python}, which it does not bring; name one with --python"
-        wanted = {gpu.arch for gpu in gpus.detect(user)} if arch and not request.arch else set()
+        wanted = {gpu.arch for gpu in gpus.detect(environ)} if arch and not request.arch else set()
         wanted |= (
             set(gpus.parse_targets(request.arch, target.release.host.targets, "--arch"))
             if request.arch

@@ -16,7 +16,7 @@ from rocm_jax_install.env import child_env
 from rocm_jax_install.fetching import mirrors
 from rocm_jax_install.fetching.cache import Cache
 from rocm_jax_install.host import gpus, preflight, resources
-from rocm_jax_install.install import options, preparation, timings
+from rocm_jax_install.install import before_lock, options, timings
 from rocm_jax_install.install.plan import Action, Plan
 from rocm_jax_install.install.request import Request
 from rocm_jax_install.manifests.estimates import estimate_of
@@ -67,9 +67,9 @@ class Forecast:
 
 
 class _Forecaster:
-    def __init__(self, request: Request, planned: Plan, user: Mapping[str, str]) -> None:
-        self._request, self._plan, self._user, self._target = request, planned, user, planned.target
-        self.cache, self.jobs = options.cache_for(request), options.jobs_for(request, user)
+    def __init__(self, request: Request, planned: Plan, environ: Mapping[str, str]) -> None:
+        self._request, self._plan, self._user, self._target = request, planned, environ, planned.target
+        self.cache, self.jobs = options.cache_for(request), options.jobs_for(request, environ)
         self._mirrors = options.mirrors_for(request, planned.target.release.mirrors)
         self.from_bundle = planned.target.versions is not None
 
@@ -179,7 +179,7 @@ class _Forecaster:
             reason = "for every new generation"
         else:
             reason = f"generation {record.generation}: {record.verification.status}"
-            if not preparation.wants_verification(request, record, self._user):
+            if not before_lock.wants_verification(request, record, self._user):
                 return Row("verify", "keep", reason)
         key = {"stage": "verify", "release": target.release.name, "stages": target.stages}
         like = {**key, "gpus": len(gpus.from_kfd()), "train": request.train}
@@ -195,9 +195,9 @@ class _Forecaster:
         return [*rows, *removed, *packages, self._verify_row()]
 
 
-def make(request: Request, planned: Plan, user: Mapping[str, str]) -> Forecast:
-    forecaster, prefix = _Forecaster(request, planned, user), planned.target.prefix
-    scratch = child_env.scratch_path(prefix, user)
+def make(request: Request, planned: Plan, environ: Mapping[str, str]) -> Forecast:
+    forecaster, prefix = _Forecaster(request, planned, environ), planned.target.prefix
+    scratch = child_env.scratch_path(prefix, environ)
     needs = planned.host_needs(builds=not forecaster.from_bundle)
     space = preflight.measure_space(needs, prefix.path, scratch)
     return Forecast(

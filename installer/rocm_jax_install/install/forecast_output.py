@@ -235,15 +235,15 @@ def _compiles(expected: Forecast) -> set[str]:
 
 
 def announce(
-    request: Request, planned: Plan, user: Mapping[str, str], earlier: Forecast | None = None
+    request: Request, planned: Plan, environ: Mapping[str, str], earlier: Forecast | None = None
 ) -> Forecast:
     """Show the plan of a real run. After an `earlier` one, only if the look-ups changed what compiles."""
     if earlier and earlier.from_bundle:
         # Once unpacked, the bundle would pass for a cache.
         return earlier
-    expected = forecast.make(request, planned, user)
+    expected = forecast.make(request, planned, environ)
     if planned.makes_generation and not (earlier and _compiles(earlier) == _compiles(expected)):
-        text = as_text(expected, advice.notes(request, expected, user), sources=False)
+        text = as_text(expected, advice.notes(request, expected, environ), sources=False)
         title = "The plan has changed:" if earlier else f"Plan: {aim(planned.target)}"
         console.say(f"{title}\n\n{text}\n")
     return expected

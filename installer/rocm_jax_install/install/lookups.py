@@ -65,7 +65,7 @@ def _download_python(minor: str, tools: Services) -> Interpreter:
             tools.network.require_online(f"Python {minor}")
             env = {
                 name: value
-                for name, value in tools.user.items()
+                for name, value in tools.environ.items()
                 if name.startswith(("UV_PYTHON_INSTALL_MIRROR", "UV_PYTHON_DOWNLOADS_JSON"))
             }
             if tools.network.route(_PYTHON_BUILDS) != _PYTHON_BUILDS:

@@ -25,8 +25,8 @@ def mirrors_for(request: Request, manifest_rules: Mapping[str, str]) -> dict[str
     return mirrors.normalised({**manifest_rules, **(request.mirrors or request.prefix.state().mirrors)})
 
 
-def jobs_for(request: Request, user: Mapping[str, str]) -> int:
-    text = user.get("MAX_JOBS", "")
+def jobs_for(request: Request, environ: Mapping[str, str]) -> int:
+    text = environ.get("MAX_JOBS", "")
     if text and not request.jobs and not (text.isdecimal() and int(text)):
         raise BadInput(f"MAX_JOBS must be a positive number, not `{text}`")
     return request.jobs or (int(text) if text else resources.jobs_that_fit())

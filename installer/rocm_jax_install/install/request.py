@@ -91,14 +91,14 @@ def load_manifest(request: Request, baseline: Installed | None) -> tuple[Manifes
 
 
 def _source_variables(
-    prefix: Prefix, user: Mapping[str, str], remembered: Mapping[str, str]
+    prefix: Prefix, environ: Mapping[str, str], remembered: Mapping[str, str]
 ) -> dict[str, str]:
     """An empty value removes the remembered one."""
-    values = {**remembered, **{name: user[name] for name in SOURCE_VARIABLES if name in user}}
+    values = {**remembered, **{name: environ[name] for name in SOURCE_VARIABLES if name in environ}}
     if (tarball := values.get("THEROCK_TARBALL")) and "://" not in tarball:
         values["THEROCK_TARBALL"] = Path(tarball).resolve().as_uri()
-    if "MAXTEXT_DIR" in user:
-        folder = Path(os.path.realpath(user["MAXTEXT_DIR"] or prefix.current))
+    if "MAXTEXT_DIR" in environ:
+        folder = Path(os.path.realpath(environ["MAXTEXT_DIR"] or prefix.current))
         ours = any(folder.is_relative_to(path) for path in (prefix.checkouts, prefix.path / "generations"))
         values["MAXTEXT_DIR"] = str(folder) if folder.is_dir() and not ours else ""
     return {name: value for name, value in values.items() if value}
@@ -128,7 +128,7 @@ def _with_variables(manifest: Manifest, variables: Mapping[str, str]) -> Manifes
 
 
 def _arch(
-    request: Request, release: Release, baseline: Installed | None, user: Mapping[str, str]
+    request: Request, release: Release, baseline: Installed | None, environ: Mapping[str, str]
 ) -> list[str]:
     supported = release.host.targets
     if release.platform == "cpu":
@@ -137,11 +137,11 @@ def _arch(
         return []
     if request.arch is not None:
         return gpus.parse_targets(request.arch, supported, "--arch")
-    if user.get("PYTORCH_ROCM_ARCH"):
-        return gpus.parse_targets(user["PYTORCH_ROCM_ARCH"], supported, "PYTORCH_ROCM_ARCH")
+    if environ.get("PYTORCH_ROCM_ARCH"):
+        return gpus.parse_targets(environ["PYTORCH_ROCM_ARCH"], supported, "PYTORCH_ROCM_ARCH")
     if baseline and baseline.arch:
         return gpus.parse_targets(",".join(baseline.arch), supported, "The prefix's own targets")
-    found = sorted({gpu.arch for gpu in gpus.detect(user)})
+    found = sorted({gpu.arch for gpu in gpus.detect(environ)})
     if usable := [target for target in found if target in supported]:
         return usable
     problem = f"This host's GPUs are {', '.join(found)}" if found else "No AMD GPU was found on this host"
@@ -153,16 +153,18 @@ def _arch(
     )
 
 
-def _python(request: Request, minor: str, baseline: Installed | None, user: Mapping[str, str]) -> Interpreter:
+def _python(
+    request: Request, minor: str, baseline: Installed | None, environ: Mapping[str, str]
+) -> Interpreter:
     remembered = baseline.choices if baseline else None
-    env = child_env.clean(user)
+    env = child_env.clean(environ)
     env = child_env.prepend(env, "LD_LIBRARY_PATH", remembered.python_libraries if remembered else [])
-    for source, command in (("--python", request.python), ("PRIMUS_PYTHON", user.get("PRIMUS_PYTHON"))):
+    for source, command in (("--python", request.python), ("PRIMUS_PYTHON", environ.get("PRIMUS_PYTHON"))):
         if command:
             return interpreter.named(command, source, minor, env)
     first = [Path(remembered.python)] if remembered and remembered.python else []
     return interpreter.find(
-        minor, [*first, *interpreter.downloaded(request.prefix.pythons, minor)], env, user
+        minor, [*first, *interpreter.downloaded(request.prefix.pythons, minor)], env, environ
     )
 
 
@@ -200,16 +202,16 @@ def choose(
     manifest: Manifest,
     reference: str | None,
     baseline: Installed | None,
-    user: Mapping[str, str],
+    environ: Mapping[str, str],
 ) -> Target:
     """`baseline` gives the defaults: it is the active generation's record, or a bundle's."""
     prefix, rocm_place, site_rocm = request.prefix, None, None
     if is_the_sites(manifest.release):
         earlier_place = baseline.choices.rocm if baseline else None
-        if request.release and user.get("ROCM_PATH"):
+        if request.release and environ.get("ROCM_PATH"):
             earlier_place = None
-        rocm_place = site_rocm_choice.choose_place(request.rocm, earlier_place, user)
-        manifest, site_rocm = site_rocm_choice.settle(manifest, rocm_place, prefix, user)
+        rocm_place = site_rocm_choice.choose_place(request.rocm, earlier_place, environ)
+        manifest, site_rocm = site_rocm_choice.settle(manifest, rocm_place, prefix, environ)
     elif request.rocm:
         raise BadInput(
             f"--rocm: the release {manifest.release.name} does not run on a site's ROCm",
@@ -221,12 +223,12 @@ def choose(
     remembered = baseline.choices.variables if baseline else {}
     if baseline and baseline.release != release.name:
         remembered = {name: value for name, value in remembered.items() if name not in SOURCE_VARIABLES}
-    variables = _source_variables(prefix, user, remembered)
+    variables = _source_variables(prefix, environ, remembered)
     if not ((maxtext := MaxText.spec_in(release)) and maxtext.source):
         variables.pop("MAXTEXT_DIR", None)
     manifest = _with_variables(manifest, variables)
-    arch = _arch(request, release, baseline, user)
-    python = _python(request, release.host.python, baseline, user)
+    arch = _arch(request, release, baseline, environ)
+    python = _python(request, release.host.python, baseline, environ)
     from_source = True if TE_SOURCE in request.words else request.te_from_source
     was_linked = bool(baseline and baseline.choices.link_packages)
     choices = Choices(

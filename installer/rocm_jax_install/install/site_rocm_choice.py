@@ -21,21 +21,21 @@ class Place:
     source: str
 
 
-def choose_place(flag: str | None, remembered: str | None, user: Mapping[str, str]) -> Place:
+def choose_place(flag: str | None, remembered: str | None, environ: Mapping[str, str]) -> Place:
     """Modules set ROCM_PATH in every shell, so it does not move a prefix off a ROCm that is still there."""
     if flag:
         return Place(flag, "--rocm")
     if remembered and site_rocm.find(remembered):
         return Place(remembered, "the prefix's own ROCm")
-    if user.get("ROCM_PATH"):
-        return Place(os.path.abspath(user["ROCM_PATH"]), "ROCM_PATH")
+    if environ.get("ROCM_PATH"):
+        return Place(os.path.abspath(environ["ROCM_PATH"]), "ROCM_PATH")
     if remembered and not site_rocm.find(site_rocm.DEFAULT_PLACE):
         return Place(remembered, "the prefix's own ROCm")
     return Place(site_rocm.DEFAULT_PLACE, "the default place")
 
 
-def _ways_on(served: list[str], user: Mapping[str, str]) -> str:
-    fitting = [each for each in site_rocm.on_this_host(user) if each.series in served]
+def _ways_on(served: list[str], environ: Mapping[str, str]) -> str:
+    fitting = [each for each in site_rocm.on_this_host(environ) if each.series in served]
     if fitting:
         return f"This host has ROCm {fitting[-1].version}: add --rocm {fitting[-1].root}."
     return (
@@ -45,7 +45,7 @@ def _ways_on(served: list[str], user: Mapping[str, str]) -> str:
 
 
 def settle(
-    manifest: Manifest, place: Place, prefix: Prefix, user: Mapping[str, str]
+    manifest: Manifest, place: Place, prefix: Prefix, environ: Mapping[str, str]
 ) -> tuple[Manifest, SiteRocm]:
     """The ROCm in that place, and the manifest as it reads for that ROCm's version."""
     spec = Rocm.spec_in(manifest.release)
@@ -59,15 +59,15 @@ def settle(
         )
         problem = BadInput if place.source == "--rocm" else UnfitHost
         raise problem(
-            f"There is no ROCm in {place.path} ({place.source}): {why}", hint=_ways_on(served, user)
+            f"There is no ROCm in {place.path} ({place.source}): {why}", hint=_ways_on(served, environ)
         )
     if any(found.root.is_relative_to(ours) for ours in (prefix.store, prefix.path / "generations")):
         raise BadInput(
             f"{place.path} ({place.source}) is part of this prefix, and `clean` would delete it",
-            hint=_ways_on(served, user),
+            hint=_ways_on(served, environ),
         )
     if found.series not in served:
-        hint = _ways_on(served, user)
+        hint = _ways_on(served, environ)
         if found.series in loader.load(loader.SYSTEM_RELEASE).rocm_versions:
             hint = f"`--release {loader.SYSTEM_RELEASE}` has one for it. {hint}"
         raise UnfitHost(

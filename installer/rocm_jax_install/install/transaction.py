@@ -11,9 +11,9 @@ from rocm_jax_install.base.tasks import Task
 from rocm_jax_install.building.build_context import BuildContext
 from rocm_jax_install.building.services import Services
 from rocm_jax_install.env import child_env
-from rocm_jax_install.install import assemble, generations, lookups, options, plan, preparation, verification
+from rocm_jax_install.install import assemble, before_lock, generations, lookups, options, plan, verification
+from rocm_jax_install.install.before_lock import InstallResult
 from rocm_jax_install.install.plan import Plan
-from rocm_jax_install.install.preparation import InstallResult
 from rocm_jax_install.install.request import Request
 from rocm_jax_install.logs.explain import add_causes
 from rocm_jax_install.manifests.record import Installed
@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def services(
-    request: Request, user: Mapping[str, str], manifest_rules: Mapping[str, str], libraries: list[str]
+    request: Request, environ: Mapping[str, str], manifest_rules: Mapping[str, str], libraries: list[str]
 ) -> Iterator[Services]:
     """For the holder of the prefix's lock."""
     tools = Services(
         request.prefix,
         options.remember(request),
-        user,
+        environ,
         rules=options.mirrors_for(request, manifest_rules),
         cache=options.cache_for(request),
         offline=request.offline,
@@ -47,19 +47,19 @@ def services(
 
 @contextlib.contextmanager
 def begin(
-    request: Request, planned: Plan, user: Mapping[str, str], bundle: "Bundle | None"
+    request: Request, planned: Plan, environ: Mapping[str, str], bundle: "Bundle | None"
 ) -> Iterator["Transaction"]:
     prefix = request.prefix
     with prefix_lock.writing(prefix):
         # Another install may have finished while this one waited.
-        if preparation.active_record(prefix) != planned.active:
-            planned = preparation.make_plan(request, user, bundle)
+        if before_lock.active_record(prefix) != planned.active:
+            planned = before_lock.make_plan(request, environ, bundle)
         target = planned.target
-        with services(request, user, target.release.mirrors, target.choices.python_libraries) as tools:
+        with services(request, environ, target.release.mirrors, target.choices.python_libraries) as tools:
             generations.remove_leftovers(prefix)
             yield Transaction(request, planned, tools, bundle)
         prefix.update_links()
-    prefix.make_requested_links(user)
+    prefix.make_requested_links(environ)
 
 
 class Transaction:
@@ -79,7 +79,7 @@ class Transaction:
             target, self._active, tools.cache.find, options.forced_stages(request, target.stages)
         )
         if final.makes_generation and final.host_needs() != first.host_needs(builds=self._bundle is None):
-            preparation.check_host(final, tools.user)
+            before_lock.check_host(final, tools.environ)
         return final
 
     def active_is_enough(self, final: Plan) -> bool:
@@ -96,7 +96,7 @@ class Transaction:
     def keep_active(self) -> InstallResult:
         generation = self._prefix.require_active()
         record = generation.record()
-        if due := preparation.wants_verification(self._request, record, self._tools.user):
+        if due := before_lock.wants_verification(self._request, record, self._tools.environ):
             record = _verified(self._request, generation, record, self._tools)
         return InstallResult(generation, record, verified=due, seconds=self._tools.seconds)
 
@@ -115,7 +115,7 @@ class Transaction:
 
     def assemble(self, final: Plan, generation: Generation) -> Installed:
         request, active = self._request, self._active
-        jobs = options.jobs_for(request, self._tools.user)
+        jobs = options.jobs_for(request, self._tools.environ)
         context = BuildContext(final.target, self._tools, generation, jobs)
         previous = None if request.update or self._bundle else assemble.previous_lock(context, active)
         parent = active.generation if active else None
@@ -150,7 +150,7 @@ def _verified(request: Request, generation: Generation, record: Installed, tools
         result = verification.verify(
             generation,
             record,
-            tools.user,
+            tools.environ,
             tools.uv.folder,
             step,
             train=request.train,
@@ -164,22 +164,28 @@ def _verified(request: Request, generation: Generation, record: Installed, tools
     return record
 
 
-def verify_only(request: Request, user: Mapping[str, str]) -> InstallResult:
+def verify_only(request: Request, environ: Mapping[str, str]) -> InstallResult:
     """Verify what is there, as it is. Whoever cannot write the prefix gets the verdict, unrecorded."""
     prefix = request.prefix
     generation = prefix.require_active()
     if files.can_write(prefix.path):
-        with prefix_lock.writing(prefix), services(request, user, {}, []) as tools:
+        with prefix_lock.writing(prefix), services(request, environ, {}, []) as tools:
             generation = prefix.require_active()
             return InstallResult(
                 generation, _verified(request, generation, generation.record(), tools), verified=True
             )
-    scratch, record = child_env.scratch_path(prefix, user), generation.record()
+    scratch, record = child_env.scratch_path(prefix, environ), generation.record()
     child_env.make_private(scratch)
     try:
         with console.step("verify", f"checking generation {generation.number}") as step:
             result = verification.verify(
-                generation, record, user, scratch, step, train=request.train, timeout=request.verify_timeout
+                generation,
+                record,
+                environ,
+                scratch,
+                step,
+                train=request.train,
+                timeout=request.verify_timeout,
             )
             verification.require_not_failed(result, generation)
     except Failure as failure:

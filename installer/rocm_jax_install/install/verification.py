@@ -23,13 +23,13 @@ CPU_DEVICES = 2
 _RCCL = "rocm/lib/librccl.so.1"
 
 
-def devices(record: Installed, user: Mapping[str, str]) -> tuple[list[str], str | None]:
+def devices(record: Installed, environ: Mapping[str, str]) -> tuple[list[str], str | None]:
     """The architecture of each device that kernels could run on here, or none and the reason."""
     if "jax" not in record.stages:
         return [], "jax is not installed"
     if record.platform == "cpu":
         return ["cpu"] * CPU_DEVICES, None
-    usable, reason = gpus.usable(gpus.detect(user), user)
+    usable, reason = gpus.usable(gpus.detect(environ), environ)
     if others := sorted({gpu.arch for gpu in usable} - set(record.arch)):
         return (
             [],
@@ -38,11 +38,13 @@ def devices(record: Installed, user: Mapping[str, str]) -> tuple[list[str], str 
     return [gpu.arch for gpu in usable], reason
 
 
-def is_due(record: Installed, user: Mapping[str, str]) -> bool:
+def is_due(record: Installed, environ: Mapping[str, str]) -> bool:
     """Whether verifying on this host could complete an unverified record."""
     status = record.verification.status
     never_tried = record.verification.time is None
-    return status == "failed" or (status == "unverified" and (never_tried or bool(devices(record, user)[0])))
+    return status == "failed" or (
+        status == "unverified" and (never_tried or bool(devices(record, environ)[0]))
+    )
 
 
 def compile_target(arch: str) -> dict[str, object] | None:
@@ -98,9 +100,9 @@ def probe_spec(generation: Generation, record: Installed, arch: list[str], *, tr
     }
 
 
-def clean_shell(record: Installed, folder: Path, user: Mapping[str, str]) -> dict[str, str]:
+def clean_shell(record: Installed, folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
     """Of the user's variables, only the scheduler's choice of GPUs is kept."""
-    env = {name: user[name] for name in gpus.VISIBILITY_VARIABLES if name in user}
+    env = {name: environ[name] for name in gpus.VISIBILITY_VARIABLES if name in environ}
     env |= {
         "PATH": "/usr/local/bin:/usr/bin:/bin",
         "LANG": "C.UTF-8",
@@ -140,7 +142,7 @@ def conclude(checks: list[Check], platform: str, obstacle: str | None) -> Verifi
 def verify(
     generation: Generation,
     record: Installed,
-    user: Mapping[str, str],
+    environ: Mapping[str, str],
     scratch: Path,
     step: Step,
     *,
@@ -148,7 +150,7 @@ def verify(
     timeout: int,
     owner: str = "",
 ) -> Verification:
-    arch, obstacle = devices(record, user)
+    arch, obstacle = devices(record, environ)
     folder = files.temporary_name(scratch / "verify")
     folder.mkdir()
     try:
@@ -158,7 +160,7 @@ def verify(
         results.touch()
         finished = process.run(
             inside(generation.env_script, [str(generation.python), str(PROBE), str(spec), str(results)]),
-            env={**clean_shell(record, folder, user), process.OWNER_VARIABLE: owner},
+            env={**clean_shell(record, folder, environ), process.OWNER_VARIABLE: owner},
             cwd=folder,
             step=step,
             timeout=timeout,

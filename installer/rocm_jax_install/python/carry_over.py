@@ -44,8 +44,8 @@ def carry_over(
     (uv.folder / "ours.txt").write_text(new.constraints_path.read_text())
     (uv.folder / "unwanted.txt").write_text("\n".join(excluded))
     try:
-        held = ("--constraints=ours.txt", "--excludes=unwanted.txt")
-        uv.run("pip", "install", "--python", new.venv, *held, *arguments, step=step)
+        limits = ("--constraints=ours.txt", "--excludes=unwanted.txt")
+        uv.run("pip", "install", "--python", new.venv, *limits, *arguments, step=step)
     except process.CommandFailed as failure:
         raise Failure(
             f"The packages that you added cannot join the new environment: {', '.join(names)}",

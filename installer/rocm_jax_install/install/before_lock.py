@@ -34,17 +34,17 @@ def active_record(prefix: Prefix) -> Installed | None:
     return generation.record() if (generation := prefix.active()) else None
 
 
-def make_plan(request: Request, user: Mapping[str, str], bundle: "Bundle | None" = None) -> Plan:
+def make_plan(request: Request, environ: Mapping[str, str], bundle: "Bundle | None" = None) -> Plan:
     """Uses no network and writes nothing, so it is also the dry run."""
     request.prefix.check_ours()
     record = active_record(request.prefix)
     if bundle:
-        target = bundle.target(request, record, user)
+        target = bundle.target(request, record, environ)
     else:
-        target = choose(request, *load_manifest(request, record), record, user)
+        target = choose(request, *load_manifest(request, record), record, environ)
     # A bad option is refused even where there is nothing to do.
     options.mirrors_for(request, target.release.mirrors)
-    options.jobs_for(request, user)
+    options.jobs_for(request, environ)
     forced = options.forced_stages(request, target.stages)
     cache = options.cache_for(request)
     planned = plan.make(target, record, cache.note, forced)
@@ -60,36 +60,36 @@ def _frozen_in_cache(planned: Plan, cache: Cache) -> dict[str, str]:
     return {key: note.facts["commit"] for key in keys if (note := cache.note("ref", key))}
 
 
-def wants_verification(request: Request, record: Installed, user: Mapping[str, str]) -> bool:
+def wants_verification(request: Request, record: Installed, environ: Mapping[str, str]) -> bool:
     asked = "verify" in request.words or request.train
-    return request.verify and (asked or verification.is_due(record, user))
+    return request.verify and (asked or verification.is_due(record, environ))
 
 
-def nothing_to_do(request: Request, planned: Plan, user: Mapping[str, str]) -> InstallResult | None:
+def nothing_to_do(request: Request, planned: Plan, environ: Mapping[str, str]) -> InstallResult | None:
     """The result, if the active generation is all that was asked for."""
     prefix, record = request.prefix, planned.active
     if not record or planned.makes_generation or request.update or prefix_lock.holder(prefix):
         return None
     state = prefix.state()
     has_new_options = state != state.model_copy(update=options.to_remember(request))
-    if (has_new_options and files.can_write(prefix.path)) or wants_verification(request, record, user):
+    if (has_new_options and files.can_write(prefix.path)) or wants_verification(request, record, environ):
         return None
-    prefix.make_requested_links(user)
+    prefix.make_requested_links(environ)
     return InstallResult(prefix.generation(record.generation), record)
 
 
-def check_host(planned: Plan, user: Mapping[str, str], *, builds: bool = True) -> None:
+def check_host(planned: Plan, environ: Mapping[str, str], *, builds: bool = True) -> None:
     target, needs = planned.target, planned.host_needs(builds=builds)
-    env, scratch = child_env.clean(user), child_env.scratch_path(target.prefix, user)
+    env, scratch = child_env.clean(environ), child_env.scratch_path(target.prefix, environ)
     host, prefix = target.release.host, target.prefix.path
     host_checks.enforce(host_checks.check_install(host, target.python, needs, env, prefix, scratch))
 
 
-def preflight(request: Request, planned: Plan, user: Mapping[str, str], *, from_bundle: bool) -> None:
+def preflight(request: Request, planned: Plan, environ: Mapping[str, str], *, from_bundle: bool) -> None:
     prefix = request.prefix
     prefix.check_writable()
     if planned.makes_generation:
-        check_host(planned, user, builds=not from_bundle)
+        check_host(planned, environ, builds=not from_bundle)
     if not prefix.state_path.exists() and prefix.path.is_dir() and any(prefix.path.glob("[!.]*")):
         console.say(
             f"{prefix.path} holds other files, which stay as they are. An empty --prefix keeps them apart."
