@@ -7,6 +7,7 @@ import lzma
 import os
 import pydoc_data.topics
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import sys
 import pytest
 
 import cli
+import users
 from clusters import without_network
 from sites import Running, wait_for
 
@@ -97,10 +99,38 @@ def test_a_copy_is_made_again_only_if_its_source_changes(prepare, tmp_path):
     (tmp_path / "a.jsonl").write_text(ROWS * 2)
     assert "copying" in prepare("--data", "a.jsonl").stderr
 
-    (tmp_path / "run/output/llama2-7b/checkpoints/4").mkdir(parents=True)
-    (tmp_path / "a.jsonl").unlink()
-    assert "goes on with the copy that it began with" in prepare("--data", "a.jsonl").stderr
-    assert "a.jsonl then, " in prepare("--data", "b.jsonl", expect=2).stderr
+
+def test_the_users_own_folders_are_never_replaced(prepare, tmp_path):
+    (tmp_path / "a.jsonl").write_text(ROWS)
+    for name in ("tokenizer", "corpus/train"):
+        (tmp_path / "run" / name).mkdir(parents=True)
+        (tmp_path / "run" / name / "mine.txt").write_text("mine")
+        before = sorted((tmp_path / "run").rglob("*"))
+        assert f"would replace {tmp_path}/run/{name}," in prepare("--data", "a.jsonl", expect=2).stderr
+        assert sorted((tmp_path / "run").rglob("*")) == before
+        shutil.rmtree(tmp_path / "run")
+
+    prepare("--data", "a.jsonl")
+    (tmp_path / "run/corpus/train/notes.txt").write_text("mine")
+    (tmp_path / "a.jsonl").write_text(ROWS * 2)
+    assert "corpus/train/notes.txt, which it did not make" in prepare("--data", "a.jsonl", expect=2).stderr
+
+
+def test_a_refused_command_keeps_the_earlier_copies(prepare, tmp_path):
+    (tmp_path / "a.jsonl").write_text(ROWS)
+    prepare("--data", "a.jsonl")
+    before = {path: path.stat().st_ino for path in (tmp_path / "run").rglob("*")}
+    prepare("--data", "absent.jsonl", tokenizer="tokenizer_llama3.tiktoken", expect=2)
+    assert {path: path.stat().st_ino for path in (tmp_path / "run").rglob("*")} == before
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o644])
+def test_a_copy_is_no_more_open_than_its_source(prepare, tmp_path, mode):
+    with users.open_folder() as folder:
+        (folder / "a.jsonl").write_text(ROWS)
+        (folder / "a.jsonl").chmod(mode)
+        prepare("--data", folder / "a.jsonl", umask=0o022)
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "run/corpus/train").iterdir()} == {mode}
 
 
 @pytest.mark.parametrize(
@@ -177,12 +207,12 @@ def test_real_text_goes_on_after_ctrl_c_as_if_nothing_had_happened(cpu_prefix, t
     wait_for(lambda: "step    2 " in running.output or running.poll() is not None, "the first steps", 600)
     running.send_signal(signal.SIGINT)
     assert running.wait(300) == 130, running.output
-    saved = int(re.search(r"The last checkpoint is of step (\d+)", running.output)[1])
+    saved = int(re.search(r"The last good checkpoint is of step (\d+)", running.output)[1])
     assert saved > 2
 
-    for folder in ("stopped", "whole"):
-        done = cli.run(*words, folder, f"steps={saved + 5}", cwd=tmp_path, env=HUB)
-        assert (f"Resuming from the checkpoint of step {saved}." in done.stderr) == (folder == "stopped")
+    done = cli.run("train", "--output", tmp_path / "stopped", f"steps={saved + 5}", cwd="/", env=HUB)
+    assert f"Resuming from the checkpoint of step {saved}." in done.stderr
+    cli.run(*words, "whole", f"steps={saved + 5}", cwd=tmp_path, env=HUB)
     whole = losses(tmp_path / "whole")
     assert 10.5 < whole[0] < 11.6
     # MaxText does not log the step that it saves when it is told to stop.

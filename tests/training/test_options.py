@@ -31,7 +31,7 @@ def test_an_inherited_model_and_data_set_are_kept_and_named(train, tmp_path):
     child = "base_config: parent.yml\nhf_train_files: rows.jsonl\n"
     done = train("child.yml", "--tiny", "--dry-run", parent=parent, child=child)
     assert done.stdout.startswith("Model: mixtral-8x7b, ")
-    assert "\nData: hf hf_path=json hf_train_files=rows.jsonl\n" in done.stdout
+    assert f"\nData: hf hf_path=json hf_train_files={tmp_path}/rows.jsonl\n" in done.stdout
     assert done.options["dataset_type"] == ("hf", f"{tmp_path}/parent.yml")
 
 

@@ -1,25 +1,16 @@
 """Resuming and restarting stand-ins for Primus and MaxText: on one node, and on real Slurm and sshd."""
 
-import json
 import os
 import shutil
 import signal
 
 import pytest
-import yaml
 
 import cli
 from clusters import Lab, launcher_of
-from sites import Running, Site, wait_for
-from standins import Server
+from sites import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("restarts")]
-BASE = """\
-enable_checkpointing: true
-checkpoint_period: 10000
-max_num_checkpoints_to_keep: None
-enable_autocheckpoint: false
-"""
 ENDLESS = ("steps=100000", "step_seconds=0.05", "checkpoint_period=10")
 SLURM = """\
 AuthInfo=cred_expire=5
@@ -29,61 +20,6 @@ PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 PartitionName=low Nodes=node[1-2] PriorityTier=0 GraceTime=60
 """
-
-
-@pytest.fixture(scope="module")
-def site(world, tmp_path_factory):
-    with Server(world) as server, Site(world, server, tmp_path_factory.mktemp("restarts")) as site:
-        site.install("primus", "jax", "jaxreqs", "--no-verify")
-        shutil.copytree(os.path.dirname(yaml.__file__), site.folder / "real/yaml")
-        config = site.generation / "Primus/examples/maxtext/configs/MI300X/llama2_7B-pretrain.yaml"
-        config.write_text("exp_name: llama2\n")
-        with (site.generation / "maxtext/src/maxtext/configs/base.yml").open("a") as file:
-            file.write(BASE)
-        yield site
-
-
-class Run:
-    def __init__(self, site, folder):
-        self.folder, self.prefix = folder / "run", site.prefix
-        self.words = ["train", "llama2-7b", "--prefix", site.prefix, "--output", self.folder]
-        self.words += ["--env", f"PYTHONPATH={site.folder}/real", "--direct"]
-
-    def through_primus(self):
-        """Its shell scripts and its pipe to `tee` must outlast a save."""
-        self.words.remove("--direct")
-
-    def __call__(self, *arguments, **options):
-        return cli.run(*self.words, *arguments, **options)
-
-    def start(self, *arguments):
-        command = list(map(str, [*cli.PROGRAM, *self.words, *arguments]))
-        return Running(command, cli.environment(), self.folder.with_name("started.log"))
-
-    @property
-    def attempts(self):
-        path = self.folder / "attempts.json"
-        return json.loads(path.read_text())["attempts"] if path.exists() else []
-
-    @property
-    def endings(self):
-        return [each["ending"] for each in self.attempts]
-
-    @property
-    def saved(self):
-        names = (path.name for path in self.folder.glob("output/*/checkpoints/*"))
-        return max(map(int, filter(str.isdecimal, names)))
-
-    def trains(self, number):
-        """Unlike real ranks, the stand-ins do not wait for each other, so each must have begun."""
-        if len(attempts := self.attempts) != number or attempts[-1]["first_step"] is None:
-            return False
-        return all("completed step" in (self.folder / log).read_text() for log in attempts[-1]["logs"])
-
-
-@pytest.fixture
-def run(site, tmp_path):
-    return Run(site, tmp_path)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -98,7 +34,7 @@ def test_a_signal_saves_and_stops_and_the_same_command_goes_on(run, number):
     assert running.wait(60) == 128 + number
     saved = run.saved
     assert saved == run.attempts[0]["last_step"] + 1
-    assert f"The last checkpoint is of step {saved}. To go on from it, run the same" in running.output
+    assert f"The last good checkpoint is of step {saved}. To go on from it: " in running.output
 
     assert f"unfinished run in {run.folder}" in cli.run("status", "--prefix", run.prefix).stdout
 
@@ -132,9 +68,9 @@ def test_second_ctrl_c_does_not_wait_for_the_save(run):
 @pytest.mark.parametrize(
     ("arguments", "endings", "words"),
     [
-        (["learning_rate=50"], ["failed"], "as it would fail again"),
+        (["learning_rate=50"], ["nan"], "as it would fail again"),
         (["attention=missing"], ["failed"], "as it would fail again"),
-        (["data_ends_at=12", "steps=100"], ["failed"], "The data ran out after 12 of 100 steps"),
+        (["data_ends_at=12", "steps=100"], ["out-of-data"], "The data ran out after 12 of 100 steps"),
         (["die_at=9"], ["killed", "killed"], "got no further than the one before"),
         (["hang_at=9", "--hang-timeout", 3], ["hang", "hang"], "got no further than the one before"),
     ],
@@ -145,44 +81,18 @@ def test_what_will_fail_again_is_not_retried(run, arguments, endings, words):
     assert words in done.stderr
 
 
-def test_data_that_runs_out_fails_with_the_fix(run):
-    assert "num_epoch" in run("data_ends_at=12", "steps=100", expect=1).stderr
-
-
-def test_a_run_stays_on_its_generation(run, site):
+def test_a_run_stays_on_its_generation(run, stack):
     run("--restarts", 1, "steps=2")
-    first, second = site.generation, site.prefix / "generations/99"
+    first, second = stack.generation, stack.prefix / "generations/99"
     shutil.copytree(first, second, symlinks=True)
     try:
-        cli.run("rollback", 99, "--prefix", site.prefix)
+        cli.run("rollback", 99, "--prefix", stack.prefix)
         assert (
             f"stays on the generation that it began with, {first}" in run("--restarts", 1, "steps=4").stderr
         )
         assert f"{first}/venv/bin/python" in (run.folder / "launch.txt").read_text()
     finally:
-        cli.run("rollback", first.name, "--prefix", site.prefix)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        (["--restarts", 1, "--tiny", "vocab_size=512"], "vocab_size: 256 then, 512 now"),
-        (["--restarts", 1, "--tiny", "run_name=other"], "holds the checkpoints of `llama2-7b`"),
-        (["--tiny"], "would train from the start"),
-        (["--restarts", 1, "--tiny", "enable_checkpointing=false"], "--restarts needs checkpoints"),
-    ],
-)
-def test_a_folders_checkpoints_are_kept_from_another_run(run, arguments, words):
-    run("--restarts", 1, "--tiny")
-    assert words in run(*arguments, expect=2).stderr
-    assert (run.saved, run.endings) == (9, ["finished"])
-
-
-def test_secret_options_are_masked(run):
-    secret = "wandb_api_key=0123456789abcdef"
-    assert "wandb_api_key=*** " in run(secret, "--dry-run").stdout
-    run(secret)
-    assert "0123456789abcdef" not in "".join(path.read_text() for path in run.folder.glob("*.*"))
+        cli.run("rollback", first.name, "--prefix", stack.prefix)
 
 
 @pytest.fixture(scope="module")
@@ -258,8 +168,8 @@ def test_ctrl_c_saves_on_several_nodes_and_leaves_nothing(lab, run):
     assert run.saved > 0 and not lab.leftovers()
 
 
-def test_nodes_that_do_not_share_the_checkpoints_folder_start_nothing(lab, site):
-    run = Run(site, lab.private)
+def test_nodes_that_do_not_share_the_checkpoints_folder_start_nothing(lab, stack, run):
+    run = type(run)(stack, lab.private)
     done = lab.run(*run.words, *lab.hosts("node[2-3]"), "--restarts", 1, expect=2)
     assert "not every node shares the checkpoints' folder with node2" in done.stderr
     assert "node3: " in done.stderr
@@ -291,14 +201,14 @@ def test_a_lost_node_is_replaced(lab, run, submit):
         lab.shell(f"scontrol update NodeName={lost} State=RESUME || true")
 
 
-def test_a_queued_or_suspended_job_holds_its_generation(lab, site):
+def test_a_queued_or_suspended_job_holds_its_generation(lab, stack):
     def jobs():
-        generations = lab.run("status", "--prefix", site.prefix, "--json").json["generations"]
+        generations = lab.run("status", "--prefix", stack.prefix, "--json").json["generations"]
         return [
             held["description"] for each in generations for held in each["in_use"] if held["kind"] == "job"
         ]
 
-    words = ["run", "--prefix", site.prefix, "--nodes", 1]
+    words = ["run", "--prefix", stack.prefix, "--nodes", 1]
     queued = lab.start(*words, "--slurm=--begin=now+1hour", "true")
     queued.wait_for(lambda: "queued and waiting" in queued.output)
     assert len(jobs()) == 1
@@ -309,7 +219,7 @@ def test_a_queued_or_suspended_job_holds_its_generation(lab, site):
     (lab.folder / "job.sh").write_text(lab.run(*words, "--sbatch", "sleep", 600).stdout)
     job = lab.shell("sbatch --parsable job.sh").strip()
     try:
-        (mark,) = wait_for(lambda: list(site.prefix.glob("in-use/job-*")), "the job's mark")
+        (mark,) = wait_for(lambda: list(stack.prefix.glob("in-use/job-*")), "the job's mark")
         lab.shell(f"scontrol suspend {job}")
         os.utime(mark, (0, 0))
         assert [f"Slurm job {job}" in each for each in jobs()] == [True]

@@ -50,7 +50,7 @@ def test_each_config_is_reached_by_its_name_and_is_valid_on_eight_gpus(generatio
         node = replace(here, facts=replace(here.facts, gpus=[Gpu(gpu.arch, gpu.name) for _ in range(8)]))
         (settings,) = variables.for_nodes(Nodes(), [node], user, "rocm")
         try:
-            chosen = recipe.decide(generation, record, recipe.Training(tmp_path, path.stem), node, settings)
+            chosen = recipe.build(generation, record, recipe.Training(tmp_path, path.stem), node, settings)
             assert chosen.config == path
             resolved = validation.resolve(
                 generation, replace(chosen, dropped=ONLY_IN_THE_FORK), settings, user

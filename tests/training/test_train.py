@@ -26,7 +26,7 @@ def test_tiny_llama_trains_and_writes_only_to_its_folder(cpu_prefix, tmp_path):
     home = tmp_path / "home"
     home.mkdir()
     done = cli.run("train", "llama2-7b", "--tiny", "--prefix", cpu_prefix, cwd=tmp_path, env={"HOME": home})
-    losses = [float(loss) for loss in re.findall(r"^step .* loss +(\S+) .* tokens/s", done.stderr, re.M)]
+    losses = [float(loss) for loss in re.findall(r"^step .* loss +(\S+)", done.stderr, re.M)]
     assert len(losses) == 10
     assert losses[-1] < losses[0] / 2
     (folder,) = (tmp_path / "runs").iterdir()
@@ -194,7 +194,7 @@ def test_straight_to_maxtext_without_a_config_or_on_request(train, arguments):
     [
         (["--env", "JAX_PLATFORMS=cpu"], ["is running on the CPU", "fix:"]),
         (["learning_rate=50"], ["not a number, at step 2", "RCCL_WARP_SPEED_AUTO"]),
-        (["steps=0"], ["without a single training step", "fix:"]),
+        (["steps=0"], ["without a single step", "fix:"]),
         (["attention=missing"], ["exited with status 1", "No module named 'transformer_engine'"]),
         (["hang_at=2", "--direct", "--hang-timeout", "4"], ["hung: no progress for 4 s"]),
     ],

@@ -117,6 +117,7 @@ def make(request: Request, generation: Generation, env: Mapping[str, str]) -> Pl
             direct=request.direct,
             variables=variables,
             hang_timeout=request.hang_timeout,
+            benchmark=True,
         )
         recipe.subject(generation, training)
         return Launch(name, training)

@@ -1,23 +1,33 @@
 """`train`: from a model's name to a training run."""
 
+import contextlib
 import itertools
 import os
 import re
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-from rocm_jax_install.base import console
+from rocm_jax_install.base import console, files
 from rocm_jax_install.base.errors import BadInput
-from rocm_jax_install.base.text import format_duration, format_table
+from rocm_jax_install.base.text import format_duration, format_table, plural
 from rocm_jax_install.commands import _nodes, _options
-from rocm_jax_install.state.prefix import Generation
+from rocm_jax_install.state.prefix import Generation, Prefix
 
 if TYPE_CHECKING:
-    from rocm_jax_install.training.launch import TrainingResult
+    from rocm_jax_install.cluster.session import Node
+    from rocm_jax_install.runs.records import RunRecord
+    from rocm_jax_install.training.preparation import Preparation
+    from rocm_jax_install.training.restarts import Result
+
+# A run remembers these flags, and the second kind too for a command that names no model and no nodes.
+_WHAT = ("data", "eval_data", "tokenizer", "precision", "tiny", "direct", "restarts", "hang_timeout", "env")
+_WHERE = ("nodes", "hosts", "gpus_per_node", "slurm", "ssh_config", "node_local")
 
 
 @click.command(short_help="Train a model, on one node or many.")
@@ -46,7 +56,7 @@ if TYPE_CHECKING:
     "--output",
     metavar="DIR",
     type=click.Path(file_okay=False),
-    help="The run's folder. Give it again to resume. [default: runs/MODEL-TIME]",
+    help="The run's folder. It alone is enough to resume the run. [default: runs/MODEL-TIME]",
 )
 @click.option(
     "--restarts",
@@ -72,22 +82,34 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
       rocm-jax-install train llama2-7b --tiny
       rocm-jax-install train llama3.3-70b --precision fp8 --nodes 4 steps=100
       rocm-jax-install train llama3.1-8b --data corpus/ --tokenizer NAME --output runs/first --restarts 5
+      rocm-jax-install train --output runs/first steps=40000
     """
     from rocm_jax_install.env.child_env import user_variables
-    from rocm_jax_install.training import compilation_cache, launch, preparation, recipe, restarts, run_folder
+    from rocm_jax_install.runs.folder import RunFolder
+    from rocm_jax_install.training import compilation_cache, launch, preparation, recipe, restarts, resuming
 
-    prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)
-    generation, user = prefix.require_active(), user_variables()
     if options["list_models"]:
-        return _list(generation, options["as_json"])
-    if not model or "=" in model:
-        raise BadInput("Name a model to train", hint="For example llama2-7b; --list shows them all.")
-    folder = _options.absolute(options["output"]) if options["output"] else _new_folder(model)
-    generation = run_folder.generation_for(folder, generation)
+        return _list(_options.find_prefix(options["prefix"]).require_active(), options["as_json"])
+    if model and "=" in model:
+        overrides, model = (model, *overrides), None
+    folder = _options.absolute(options["output"]) if options["output"] else None
+    earlier = RunFolder(folder).record() if folder else None
+    resumes = bool(folder and earlier and resuming.has_checkpoints(RunFolder(folder), earlier))
+    if model and not resumes:
+        earlier = None
+    if earlier:
+        options |= _remembered_flags(earlier, options, is_whole_command=bool(model))
+    model = model or _remembered_model(earlier)
+
+    prefix, environ = _prefix(options, earlier), user_variables()
+    generation = prefix.require_active()
+    if earlier and resumes:
+        generation = resuming.generation_for(earlier, generation)
     _options.mark_in_use(generation)
-    nodes = _nodes.for_generation(nodes, generation)
+    request = _nodes.for_generation(_nodes.chosen_nodes(options), generation)
+    context = click.get_current_context()
     training = recipe.Training(
-        folder=folder,
+        folder=folder or context.with_resource(_new_folder(model, options)),
         model=model,
         overrides=_parse(overrides),
         precision=options["precision"],
@@ -97,24 +119,67 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
         data=options["data"],
         eval_data=options["eval_data"],
         tokenizer=options["tokenizer"],
-        needs_tokenizer_now=True,
         restarts=options["restarts"],
         validate=not options["no_validate"],
-        compilation_cache=compilation_cache.folder_for(generation, user),
+        compilation_cache=compilation_cache.folder_for(generation, environ),
+        flags={name: options[name] for name in (*_WHAT, *_WHERE)},
+        earlier=earlier,
+        resumes=resumes,
     )
+    if earlier:
+        training = resuming.with_earlier_paths(training)
+
     if options["sbatch"]:
         # With the folder fixed, a requeued job goes on. What it needs from the network is fetched now.
-        script = _nodes.batch_script(nodes, prefix.path, {**options, "output": folder}, [model, *overrides])
-        if (training.data or training.tokenizer) and not options["dry_run"]:
-            with preparation.prepared(generation, training, nodes, user):
-                return console.emit(script)
-        launch.describe(generation, training, nodes, user)
-        return console.emit(script)
+        flags = {**options, "output": training.folder}
+        script = _nodes.batch_script(request, prefix.path, flags, [model, *overrides])
+        if options["dry_run"] or not (training.data or training.tokenizer):
+            launch.describe(generation, training, request, environ)
+            return console.emit(script)
+        with preparation.prepared(generation, training, request, environ):
+            return console.emit(script)
     if options["dry_run"]:
-        return console.emit(launch.describe(generation, training, nodes, user))
-    echo: launch.OnLine = lambda node, line: None if node.rank else console.say(line)  # noqa: E731
-    outcome = restarts.train(generation, training, nodes, user, echo if options["verbose"] else None)
-    return _summarise(outcome, training.folder, options["as_json"])
+        return console.emit(launch.describe(generation, training, request, environ))
+    with preparation.prepared(generation, training, request, environ) as run:
+        result = restarts.train(run, _echo if options["verbose"] else None)
+    if options["as_json"]:
+        console.emit_json(_as_data(run, result))
+    return _summarise(run, result)
+
+
+def _remembered_flags(
+    earlier: "RunRecord", options: dict[str, Any], is_whole_command: bool
+) -> dict[str, Any]:
+    source = click.get_current_context().get_parameter_source
+    given = {name for name in options if source(name) != ParameterSource.DEFAULT}
+    names = _WHAT if is_whole_command or given & {"nodes", "hosts"} else (*_WHAT, *_WHERE)
+    remembered = earlier.command.flags
+    flags = {name: remembered[name] for name in names if name in remembered and name not in given}
+    variables = {word.partition("=")[0]: word for word in (*remembered.get("env", ()), *options["env"])}
+    return {**flags, "env": list(variables.values())}
+
+
+def _remembered_model(earlier: "RunRecord | None") -> str:
+    if not earlier:
+        hint = "For example llama2-7b; --list shows them all. --output with a run's folder resumes that run."
+        raise BadInput("Name a model to train", hint=hint)
+    if not earlier.command.model:
+        raise BadInput(
+            "This run is from a release that did not record its whole command",
+            hint="Repeat that command once. After that, --output alone is enough.",
+        )
+    return earlier.command.model
+
+
+def _prefix(options: dict[str, Any], earlier: "RunRecord | None") -> Prefix:
+    if earlier and not _options.optional_prefix(options["prefix"]):
+        return Generation(Path(earlier.generation)).prefix
+    return _options.find_prefix(options["prefix"])
+
+
+def _echo(node: "Node", line: str) -> None:
+    if node.rank == 0:
+        console.say(line)
 
 
 def _parse(overrides: tuple[str, ...]) -> dict[str, str]:
@@ -127,10 +192,29 @@ def _parse(overrides: tuple[str, ...]) -> dict[str, str]:
     return dict(word.partition("=")[::2] for word in overrides)
 
 
-def _new_folder(model: str) -> Path:
-    name = re.sub(r"[^\w.-]+", "-", Path(model).name) + time.strftime("-%Y%m%d-%H%M%S")
-    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-    return next(path for ending in endings if not (path := Path.cwd() / "runs" / (name + ending)).exists())
+@contextlib.contextmanager
+def _new_folder(model: str, options: dict[str, Any]) -> Iterator[Path]:
+    """Made at once, so that no other command takes the name. It goes again if the command is refused."""
+    from rocm_jax_install.runs.folder import remove_if_empty
+
+    runs, name = (
+        Path.cwd() / "runs",
+        re.sub(r"[^\w.-]+", "-", Path(model).name) + time.strftime("-%Y%m%d-%H%M%S"),
+    )
+    new = [] if runs.exists() else [runs]
+    if options["dry_run"] or not files.can_write(runs):
+        yield runs / name
+        return
+    for number in itertools.count(1):
+        folder = runs / (name if number == 1 else f"{name}-{number}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    try:
+        yield folder
+    except BaseException:
+        remove_if_empty(folder, *new)
+        raise
 
 
 def _list(generation: Generation, as_json: bool) -> None:
@@ -150,43 +234,46 @@ def _list(generation: Generation, as_json: bool) -> None:
     return console.emit(format_table([["MODEL", "THROUGH", "IN AMD'S GUIDE"], *table]))
 
 
-def _summarise(outcome: "TrainingResult", folder: Path, as_json: bool) -> None:
-    first, last = outcome.first_step, outcome.last_step
-    is_requeued = not outcome.failure and outcome.ending != "finished"
-    if as_json:
-        steps = {"first_step": first, "last_step": last}
-        console.emit_json(
-            {
-                "format": 1,
-                "status": "failed" if outcome.failure else "requeued" if is_requeued else "passed",
-                "ending": outcome.ending,
-                "resumed_from": outcome.resumed_from,
-                "checkpoint": outcome.checkpoint,
-                "reason": outcome.failure and outcome.failure.summary,
-                "model": outcome.recipe.name,
-                "route": outcome.recipe.route,
-                "config": str(outcome.recipe.config),
-                "folder": str(folder),
-                "nodes": [node.name for node in outcome.nodes],
-                "gpus_per_node": outcome.gpus_per_node,
-                "logs": list(map(str, outcome.logs)),
-                # JSON has no NaN.
-                **{name: asdict(step) if step and step.finite else None for name, step in steps.items()},
-                "seconds": outcome.seconds,
-            }
-        )
-    if outcome.failure:
-        raise outcome.failure
-    if is_requeued:
+def _as_data(run: "Preparation", result: "Result") -> dict[str, Any]:
+    outcome = result.outcome
+    attempt = outcome.attempt if outcome else None
+    steps = {"first_step": outcome and outcome.first_step, "last_step": outcome and outcome.last_step}
+    return {
+        "format": 1,
+        "status": "failed" if result.failure else "requeued" if result.is_requeued else "passed",
+        "ending": outcome.verdict.ending if outcome else "finished",
+        "resumed_from": attempt and attempt.resumed_from,
+        "checkpoint": run.survey().good,
+        "reason": result.failure and result.failure.summary,
+        "model": run.recipe.name,
+        "route": run.recipe.route,
+        "config": str(run.recipe.config),
+        "folder": str(run.folder.path),
+        "nodes": attempt.nodes if attempt else [],
+        "gpus_per_node": run.recipe.target.devices_per_node or 0,
+        "logs": list(map(str, run.folder.logs(attempt))) if attempt else [],
+        # JSON has no NaN.
+        **{name: asdict(step) if step and step.finite else None for name, step in steps.items()},
+        "seconds": attempt.ended - attempt.started if attempt and attempt.ended else 0,
+    }
+
+
+def _summarise(run: "Preparation", result: "Result") -> None:
+    if result.failure:
+        raise result.failure
+    if result.is_requeued:
         return console.say("The job is back in the queue.")
-    if not (first and last):
+    outcome, saved = result.outcome, run.survey().good
+    if not (outcome and outcome.first_step and outcome.last_step and outcome.attempt.ended):
         return console.say(
-            f"This run has finished: {folder} holds its checkpoint of step {outcome.checkpoint}. "
+            f"This run has finished: {run.folder.path} holds its checkpoint of step {saved}. "
             "Raise `steps` to train on."
         )
-    known = first.loss is not None and last.loss is not None
-    loss = f"; the loss went from {first.loss:.3f} to {last.loss:.3f}" if known else ""
-    count = last.step - first.step + 1
-    return console.say(
-        f"Trained {count} step{'s' * (count > 1)} in {format_duration(outcome.seconds)}{loss}."
-    )
+    first, last = outcome.first_step, outcome.last_step
+    duration = format_duration(outcome.attempt.ended - outcome.attempt.started)
+    text = f"Trained {plural(last.step - first.step + 1, 'step')} in {duration}"
+    if first.loss is not None and last.loss is not None:
+        text += f"; the loss went from {first.loss:.3f} to {last.loss:.3f}"
+    if saved is not None:
+        text += f". The checkpoint of step {saved} is saved"
+    return console.say(f"{text}.")

@@ -14,7 +14,7 @@ from rocm_jax_install.base import files
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.manifests.record import Versioned, read_stored
 from rocm_jax_install.runs import format_1, lock
-from rocm_jax_install.runs.records import Attempt, Attempts, Copy, RunRecord
+from rocm_jax_install.runs.records import FORMAT, Attempt, Attempts, Copy, RunRecord
 
 # The rank, and the number that an earlier attempt's log was given.
 LOG_NAME = re.compile(r"rank-(\d+)\.log(?:\.(\d+))?(?:\.gz)?")
@@ -27,8 +27,8 @@ _REPLACED = re.compile(
 _ELSEWHERE = "Move it away, or choose another --output."
 
 
-class _AnyRecord(Versioned):
-    folder: str | None = None
+class _Format(Versioned):
+    format: int = FORMAT
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,10 @@ class RunFolder:
     def logs(self, attempt: Attempt) -> list[Path]:
         return [self.path / name for name in attempt.logs]
 
+    def relative(self, path: Path) -> str:
+        """As a record names it."""
+        return str(path.relative_to(self.path) if path.is_relative_to(self.path) else path)
+
     @staticmethod
     def rank_of(log: Path) -> int | None:
         found = LOG_NAME.fullmatch(log.name)
@@ -98,7 +102,7 @@ class RunFolder:
         if not self.record_file.exists():
             return None
         hint = f"If it is not a run's record: {_ELSEWHERE}"
-        if read_stored(_AnyRecord, self.record_file, hint).folder is None:
+        if read_stored(_Format, self.record_file, hint).format == 1:
             record = format_1.run(self.record_file, self.launch, hint)
         else:
             record = read_stored(RunRecord, self.record_file, hint)
@@ -113,11 +117,11 @@ class RunFolder:
             return None
         return self.path / record.checkpoints
 
-    def begin(self, attempt: Attempt) -> None:
+    def begin(self, attempt: Attempt, keeps_metrics: bool) -> None:
         """Record a new attempt, and give the files of the one before a number."""
         earlier = self.attempts()
         outdated = [self.installed, self.launch, *sorted(self.path.glob("rank-*.log"))]
-        if attempt.resumed_from is None:
+        if not keeps_metrics:
             # MaxText empties it at step 0.
             outdated.append(self.metrics)
         renamed = {path.name: set_aside(path, path).name for path in outdated if path.exists()}
@@ -169,7 +173,8 @@ class RunFolder:
         is_written = path.parent == self.path and bool(_REPLACED.match(path.name))
         return self.is_run and (is_written or any(map(path.is_relative_to, (self.output, self.cache))))
 
-    def _refuse_strangers(self) -> None:
+    def refuse_strangers(self) -> None:
+        """A folder that holds no run may not hold files with the names of ours."""
         # A bench of the first release left these three, and no record.
         if (
             self.record()
@@ -177,7 +182,7 @@ class RunFolder:
             or all(map(Path.exists, (self.launch, self.installed, self.log(0))))
         ):
             return
-        for name in filter(_REPLACED.fullmatch, sorted(os.listdir(self.path))):
+        for name in filter(_REPLACED.fullmatch, sorted(path.name for path in self.path.glob("*"))):
             raise BadInput(
                 f"The run would replace {self.path / name}, which it did not make", hint=_ELSEWHERE
             )
@@ -192,7 +197,7 @@ class RunFolder:
         was_empty = not any(self.path.iterdir())
         try:
             with lock.held(self.path / ".lock"):
-                self._refuse_strangers()
+                self.refuse_strangers()
                 try:
                     yield
                 except BadInput:

@@ -55,14 +55,17 @@ def run(path: Path, launch: Path, hint: str) -> RunRecord:
     if checkpoints and folder.joinpath(*Path(checkpoints).parts[-3:]).is_dir():
         began_in = Path(checkpoints).parents[2]
         checkpoints = str(Path(checkpoints).relative_to(began_in))
-    retention = {key: _value(value) for key, value, _ in rows if key == "max_num_checkpoints_to_keep"}
+    options = {key: _value(value) for key, value, _ in rows}
+    options |= {key: value for key, value in old.fixed.items() if key not in names}
+    for place in (folder / (checkpoints or "")).glob("*/iter/process_0-of-*.json"):
+        options["nodes"] = int(place.stem.rpartition("-")[2])
     return RunRecord(
         id=files.key_of(old.model_dump()),
         generation=old.generation,
         folder=str(began_in),
         checkpoints=checkpoints,
         command=_command(old.fixed.get("model"), text, rows, copies),
-        options=retention | {key: value for key, value in old.fixed.items() if key not in names},
+        options=options,
         copies=copies,
     )
 

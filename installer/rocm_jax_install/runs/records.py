@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from rocm_jax_install.manifests.record import Stored, Versioned
 
+FORMAT = 2
 # "failed" is any other crash: the logs say why.
 Ending = Literal[
     "finished",
@@ -61,6 +62,7 @@ class Attempt(Stored):
 class Attempts(Versioned):
     """attempts.json, oldest first."""
 
+    format: int = FORMAT
     attempts: list[Attempt] = []
 
 
@@ -89,6 +91,7 @@ class Origin(Stored):
 class RunRecord(Versioned):
     """run.json: the run as it was last launched."""
 
+    format: int = FORMAT
     id: str
     generation: str
     # Where the folder lay, and where the command was given. With these, paths can follow a move.
@@ -97,7 +100,7 @@ class RunRecord(Versioned):
     # Relative to the run's folder, if they lie in it. None if they are off.
     checkpoints: str | None = None
     command: Command = Command()
-    # MaxText's options as they took effect, with `model` and `devices`.
+    # MaxText's options as they took effect, with `model`, `nodes` and `devices`.
     options: dict[str, Any] = {}
     # By the copy's path in the run's folder.
     copies: dict[str, Origin] = {}

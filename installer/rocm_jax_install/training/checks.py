@@ -1,17 +1,21 @@
 """Mistakes that MaxText's validation lets through, and that would otherwise cost a place in the queue."""
 
-import glob
+import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rocm_jax_install.base import files
+from rocm_jax_install.base import console, files
 from rocm_jax_install.base.errors import BadInput, Failure
-from rocm_jax_install.base.text import format_size
+from rocm_jax_install.base.text import format_size, plural
+from rocm_jax_install.cluster import variables
 from rocm_jax_install.cluster.session import Job, Node, Session, grouped
-from rocm_jax_install.training.corpus import Corpus, Tokenizer
+from rocm_jax_install.cluster.variables import Settings
+from rocm_jax_install.runs.checkpoints import saved_steps
+from rocm_jax_install.training import paths
+from rocm_jax_install.training.copies import Corpus, Tokenizer
 from rocm_jax_install.training.recipe import Recipe
 from rocm_jax_install.training.validation import Resolved
 
@@ -23,38 +27,18 @@ _LARGEST_GPU = 288 * 10**9
 # Usual for English text and a large vocabulary.
 _BYTES_PER_TOKEN = 4
 _PROBE_SECONDS = 120
-# The options that name files, by the `dataset_type` that reads them. None: any.
-_FILE_OPTIONS = {
-    "load_parameters_path": None,
-    "load_full_state_path": None,
-    "grain_train_files": "grain",
-    "grain_eval_files": "grain",
-    "grain_train_mixture_config_path": "grain",
-    "hf_train_files": "hf",
-    "hf_eval_files": "hf",
-    "dataset_path": "tfds",
-}
-_HF_FILE_READERS = ("json", "parquet", "text", "csv", "arrow")
 
 
-def missing_files(recipe: Recipe, is_local: bool) -> list[str]:
+def missing_files(recipe: Recipe, is_local: bool, resumes: bool) -> list[str]:
     """Refuses, except that other nodes may have a folder that this machine lacks: that gives a warning."""
-    values, warnings = recipe.effective, []
-    for key, reader in _FILE_OPTIONS.items():
-        value = values.get(key)
-        # Our own copies are paths, and under any other `hf_path` the files are on the Hub.
-        is_remote = "://" in str(value) or (reader == "hf" and values.get("hf_path") not in _HF_FILE_READERS)
-        if (
-            not value
-            or not isinstance(value, str)
-            or is_remote
-            or reader not in (None, values["dataset_type"])
-        ):
+    keys, warnings = paths.data_options(recipe.options), []
+    for key in keys if resumes else (*paths.STARTING_WEIGHTS, *keys):
+        value = recipe.options.get(key)
+        # What has been found already is a Path.
+        if not value or not isinstance(value, str) or "://" in value:
             continue
-        for pattern in [each.partition(",")[0] for each in value.split(";")] if ";" in value else [value]:
-            path = os.path.expanduser(pattern)
-            if os.path.exists(path) or next(glob.iglob(path, recursive=True), None):
-                continue
+        patterns = [each.partition(",")[0] for each in value.split(";")] if ";" in value else [value]
+        for path in itertools.filterfalse(paths.find, map(os.path.expanduser, patterns)):
             if is_local or Path(path).parent.exists():
                 raise BadInput(f"{key}: there is no {os.path.abspath(path)}")
             warnings.append(f"{key}: there is no {path} here, so the nodes must have their own")
@@ -85,7 +69,7 @@ def refuse_uneven_batch(resolved: Resolved) -> None:
     if each * devices < 1 or not math.isclose(each * devices, round(each * devices)) or loaded % parts:
         raise BadInput(
             f"The batch does not divide: per_device_batch_size={each:g} makes {each * devices:g} sequences "
-            f"for {devices} device{'s' * (devices > 1)}",
+            f"for {plural(devices, 'device')}",
             hint=f"Set per_device_batch_size={max(1, math.ceil(each))}.",
         )
 
@@ -113,13 +97,10 @@ def _state_bytes(values: Mapping[str, Any]) -> tuple[int, int]:
     return weights, {"sgd": 0, "muon": first}.get(values["opt_type"], first + weights)
 
 
-def capacity_warnings(
-    resolved: Resolved, recipe: Recipe, node: Node, is_local: bool, saved: int
-) -> list[str]:
-    """`saved` is the number of checkpoints that are on the disk already."""
+def capacity_warnings(resolved: Resolved, recipe: Recipe, node: Node, is_local: bool) -> list[str]:
     values, warnings = resolved.values, []
     weights, moments = _state_bytes(values)
-    on_device = weights + moments * (not values.get("optimizer_memory_host_offload"))
+    on_device = weights if values.get("optimizer_memory_host_offload") else weights + moments
     shards = math.prod(size for axis, size in resolved.mesh.items() if axis not in _REPLICATING_AXES)
     known = [gpu.memory_bytes for gpu in node.facts.gpus or [] if gpu.memory_bytes]
     if recipe.on_gpus and resolved.mesh and not values.get("shard_optimizer_over_data"):
@@ -142,7 +123,7 @@ def capacity_warnings(
         # The oldest goes only once the newest is whole.
         count = values["steps"] // max(1, values["checkpoint_period"]) + 2
         count = min(count, (values.get("max_num_checkpoints_to_keep") or count) + 1)
-        if (count - saved) * (weights + moments) > (free := files.free_bytes(folder)):
+        if (count - len(saved_steps(folder))) * (weights + moments) > (free := files.free_bytes(folder)):
             warnings.append(
                 f"{count} checkpoints of about {format_size(weights + moments)} each will not fit in the "
                 f"{format_size(free)} that are free for {folder}. "
@@ -167,9 +148,22 @@ def corpus_warnings(values: Mapping[str, Any], corpus: Corpus) -> list[str]:
 
 def refuse_too_few_documents(corpus: Corpus, flag: str, nodes: int) -> None:
     if corpus.documents < nodes:
-        raise BadInput(
-            f"{flag} has {corpus.documents} document{'s' * (corpus.documents > 1)}, too few for {nodes} nodes"
+        raise BadInput(f"{flag} has {plural(corpus.documents, 'document')}, too few for {nodes} nodes")
+
+
+def refuse_unequal_gpus(nodes: Sequence[Node], settings: Sequence[Settings]) -> None:
+    counts = {
+        node.name: len(variables.gpus_of(node, each)) for node, each in zip(nodes, settings, strict=True)
+    }
+    if len(set(counts.values())) > 1:
+        raise Failure(
+            "Nothing was started: the nodes have different numbers of GPUs",
+            details=grouped({name: f"{count} GPUs" for name, count in counts.items()}),
+            hint="`doctor` with these nodes says why. --gpus-per-node N uses fewer on each.",
         )
+    if not any(counts.values()):
+        obstacle = nodes[0].facts.gpu_obstacle or "the visibility variables hide every GPU"
+        console.warn(f"{nodes[0].name}: {obstacle}")
 
 
 def prove_shared(session: Session, checkpoints: Path | None, copies: Sequence[Path]) -> None:

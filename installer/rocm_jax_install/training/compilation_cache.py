@@ -14,8 +14,8 @@ SIZE_VARIABLE = "ROCM_JAX_COMPILATION_CACHE_SIZE"
 _DEFAULT_SIZE = "10GB"
 
 
-def _limit(user: Mapping[str, str]) -> int:
-    return parse_size(user.get(SIZE_VARIABLE) or _DEFAULT_SIZE, SIZE_VARIABLE, _DEFAULT_SIZE)
+def _limit(environ: Mapping[str, str]) -> int:
+    return parse_size(environ.get(SIZE_VARIABLE) or _DEFAULT_SIZE, SIZE_VARIABLE, _DEFAULT_SIZE)
 
 
 def kernels_folder(generation: Generation) -> Path:
@@ -23,16 +23,17 @@ def kernels_folder(generation: Generation) -> Path:
     return generation.prefix.cache / f"kernels-{os.getuid()}"
 
 
-def folder_for(generation: Generation, user: Mapping[str, str]) -> Path | None:
+def folder_for(generation: Generation, environ: Mapping[str, str]) -> Path | None:
     """In the prefix if the user can write there, else in their home. None if it is off, or has no place."""
-    home = user.get("XDG_CACHE_HOME") or (user.get("HOME") and f"{user['HOME']}/.cache")
+    home = environ.get("XDG_CACHE_HOME") or (environ.get("HOME") and f"{environ['HOME']}/.cache")
     places = [kernels_folder(generation)]
-    places += [Path(home, "rocm-jax-install").absolute()] if home else []
+    if home:
+        places.append(Path(home, "rocm-jax-install").absolute())
     place = next(filter(files.can_write, places), None)
-    return place / "jax" / files.key_of(fingerprint(generation.path)) if place and _limit(user) else None
+    return place / "jax" / files.key_of(fingerprint(generation.path)) if place and _limit(environ) else None
 
 
-def trim(folder: Path, user: Mapping[str, str]) -> None:
+def trim(folder: Path, environ: Mapping[str, str]) -> None:
     """Keep all environments' programs within the limit, deleting the least recently used.
 
     JAX's own limit would make every rank take one file lock for each program.
@@ -42,7 +43,7 @@ def trim(folder: Path, user: Mapping[str, str]) -> None:
         with contextlib.suppress(OSError):
             if path.is_file():
                 found[path] = path.stat()
-    excess = sum(each.st_size for each in found.values()) - _limit(user)
+    excess = sum(each.st_size for each in found.values()) - _limit(environ)
     for path in sorted(found, key=lambda path: max(found[path].st_atime, found[path].st_mtime)):
         if excess > 0:
             path.unlink(missing_ok=True)

@@ -34,9 +34,8 @@ class Model:
     # Primus's configs, by GPU folder and precision. The older file names have the precision "".
     primus: dict[tuple[str, str], Path] = field(default_factory=dict)
 
-    def shape(self) -> dict[str, str]:
-        """The preset's keys, with their values as text."""
-        return {key: str(value) for key, value in configs.read(self.preset).items()} if self.preset else {}
+    def shape(self) -> configs.Table:
+        return configs.read(self.preset) if self.preset else {}
 
     def precision_of(self, config: Path) -> str:
         """As the name of one of its Primus configs gives it."""
@@ -44,8 +43,10 @@ class Model:
 
     def primus_config(self, gpu: str | None, arch: str | None, precision: str | None) -> Path | None:
         """The GPU's own folder, else its family's. Without an eight-bit config, bf16's serves."""
-        precisions = [quantization("fp8", arch)] * (precision == "fp8") + ["bf16", ""]
-        folders = (gpu or "", "MI355X" if arch == "gfx950" else "MI300X")
+        precisions = [quantization("fp8", arch), "bf16", ""] if precision == "fp8" else ["bf16", ""]
+        # The batches of either family would not fit gfx90a's memory.
+        family = {"gfx950": "MI355X", "gfx90a": ""}.get(arch or "", "MI300X")
+        folders = (gpu or "", family)
         choices = ((folder, each) for each in precisions for folder in folders)
         return next((self.primus[choice] for choice in choices if choice in self.primus), None)
 

@@ -11,21 +11,40 @@ from rocm_jax_install.training import configs
 from rocm_jax_install.training.configs import Table
 
 
-def overrides(path: Path) -> Table:
+def _trainer(experiment: Path) -> Table:
+    return (configs.read(experiment).get("modules") or {}).get("pre_trainer") or {}
+
+
+def overrides(experiment: Path) -> Table:
     """The options of MaxText that an experiment sets itself."""
-    trainer = (configs.read(path).get("modules") or {}).get("pre_trainer") or {}
-    return trainer.get("overrides") or {}
+    return _trainer(experiment).get("overrides") or {}
+
+
+def inherited(checkout: Path, experiment: Path) -> Table:
+    """Those that it has from Primus's files for the trainer and for the model."""
+    found: Table = {}
+    for key, folder in (("config", "modules"), ("model", "models")):
+        if name := _trainer(experiment).get(key):
+            found |= _with_parents(checkout / "primus/configs" / folder / "maxtext" / name)
+    return found
+
+
+def _with_parents(path: Path) -> Table:
+    own = configs.read(path) if path.is_file() else {}
+    parents = (_with_parents(path.parent / name) for name in _extended(own))
+    return {key: value for table in (*parents, own) for key, value in table.items()}
+
+
+def _extended(config: Table) -> list[str]:
+    names = config.get("extends") or []
+    return [names] if isinstance(names, str) else names
 
 
 def _value(given: object) -> object:
     """A path stays the user's, though Primus runs in another folder."""
-    value = (
-        str(given)
-        if isinstance(given, Path)
-        else configs.parse_value(given)
-        if isinstance(given, str)
-        else given
-    )
+    if isinstance(given, Path):
+        return str(given)
+    value = configs.parse_value(given) if isinstance(given, str) else given
     is_path = isinstance(value, str) and "/" in value and (value.startswith(".") or os.path.exists(value))
     return os.path.abspath(str(value)) if is_path else value
 
@@ -49,8 +68,6 @@ def experiment(
         table[key] = _value(value)
     if isinstance(config.get("env"), dict):
         config["env"] = {name: value for name, value in config["env"].items() if name not in kept}
-    if extended := config.get("extends"):
-        config["extends"] = [
-            str(there / name) for name in ([extended] if isinstance(extended, str) else extended)
-        ]
+    if extended := _extended(config):
+        config["extends"] = [str(there / name) for name in extended]
     return yaml.safe_dump(config, sort_keys=False)

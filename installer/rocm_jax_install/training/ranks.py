@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from rocm_jax_install.base import files
@@ -11,31 +12,29 @@ from rocm_jax_install.cluster.session import Job, Node
 from rocm_jax_install.cluster.variables import Setting, Settings
 from rocm_jax_install.env.activation import inside
 from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.runs.folder import RunFolder
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import compilation_cache, primus
-from rocm_jax_install.training.options import Options
-from rocm_jax_install.training.recipe import Recipe, Training, xla_flags
+from rocm_jax_install.training import compilation_cache, known_failures, primus
+from rocm_jax_install.training.helper import IN_VENV
+from rocm_jax_install.training.recipe import Recipe, Training
 
 TRAINER = "maxtext.trainers.pre_train.train"
-# Starts each line in which the training process gives one of its variables.
-VARIABLE_MARK = "@rocm-jax-variable "
-_SCRIPTS = Path(__file__).with_name("on_node")
+# Starts each line in which the training process tells the launcher something, as JSON.
+EVENT_MARK = "@rocm-jax-event "
+_SCRIPTS = ("start.py", "patches.py", "through_primus.py")
 
 
 def argument(key: str, value: object) -> str:
     if isinstance(value, Path):
-        value = (
-            str(value)
-            if re.fullmatch(r"[\w/.+-]+", str(value))
-            else json.dumps(str(value), ensure_ascii=False)
-        )
+        is_plain = re.fullmatch(r"[\w/.+-]+", str(value))
+        value = str(value) if is_plain else json.dumps(str(value), ensure_ascii=False)
     return f"{key}={value if isinstance(value, str) and value else json.dumps(value)}"
 
 
 def add_variables(
     settings: Settings, generation: Generation, record: Installed, training: Training, recipe: Recipe
 ) -> None:
-    cache, source = training.folder / "cache", "the run's folder"
+    cache, source = RunFolder(training.folder).cache, "the run's folder"
     if token := training.overrides.get("hf_access_token"):
         settings["HF_TOKEN"] = Setting(str(token), "hf_access_token, kept off the command line")
     variables.default(settings, "PYTHONUNBUFFERED", 1, "so that steps show as they come")
@@ -57,7 +56,7 @@ def add_variables(
             settings, "JAX_COORDINATOR_BIND_ADDRESS", address, "no other node needs to reach it"
         )
     if recipe.route == "primus":
-        variables.default(settings, "DATA_PATH", training.folder / "data", source)
+        variables.default(settings, "DATA_PATH", cache / "primus", source)
         variables.default(settings, "DUMP_HLO_DIR", cache / "xla_dump", source)
 
 
@@ -67,45 +66,48 @@ def _there(path: Path, generation: Generation, node: Node) -> Path:
     return node.generation.path / path.relative_to(generation.path) if ours else path
 
 
-def _options_of_rank(recipe: Recipe, settings: Settings) -> Options:
-    # Every rank would empty the one metrics file, and then append to it.
-    return recipe.options | ({} if settings["NODE_RANK"].value == "0" else {"metrics_file": ""})
-
-
-def command(recipe: Recipe, generation: Generation, node: Node, settings: Settings) -> list[str]:
-    words: list[Path | str] = [node.generation.python]
+def command(recipe: Recipe, generation: Generation, node: Node, arguments: Sequence[str]) -> list[str]:
+    """Through Primus, MaxText's `arguments` travel in the config."""
+    words: list[Path | str]
     if recipe.route == "primus":
-        words += [node.scratch / "through_primus.py", node.generation.path / "Primus"]
+        words = [node.scratch / "through_primus.py", node.generation.path / "Primus"]
         words.append(node.scratch / recipe.config.name)
     else:
-        words += [node.scratch / "start.py", _there(recipe.config, generation, node)]
-        words += [argument(key, value) for key, value in _options_of_rank(recipe, settings).items()]
-    return list(map(str, words))
+        words = [node.scratch / "start.py", _there(recipe.config, generation, node), *arguments]
+    return list(map(str, [node.generation.python, *words]))
 
 
 def job(recipe: Recipe, generation: Generation, training: Training, node: Node, settings: Settings) -> Job:
     # Primus prints what --env gives it, and overwrites no secret.
     kept = [name for name in settings if not is_secret_name(name) and "proxy" not in name.lower()]
+    values, has_peers = recipe.options, not recipe.target.is_one_node
     instructions = {
         "primus": recipe.route == "primus",
         "trainer": TRAINER,
-        "joins_cpus": recipe.effective.get("hardware") == "cpu"
-        and (settings["NNODES"].value != "1" or recipe.saves_on_sigterm),
+        "joins_cpus": values.get("hardware") == "cpu" and (has_peers or recipe.saves_on_sigterm),
         "saves_on_sigterm": recipe.saves_on_sigterm,
-        "replays_data": recipe.keeps_checkpoints and recipe.effective.get("dataset_type") in ("hf", "tfds"),
+        "keeps_checkpoints": recipe.keeps_checkpoints,
+        "replays_data": recipe.keeps_checkpoints and values["dataset_type"] in ("hf", "tfds"),
+        "ranks_share_data": has_peers and values["dataset_type"] != "synthetic",
+        "evaluates": values.get("eval_interval") not in (None, -1, 0),
         "kept": kept,
-        "xla_flags": {flag.partition("=")[0]: flag for flag in xla_flags(training, settings)},
+        "xla_flags": {flag.partition("=")[0]: flag for flag in known_failures.single_xla_flags(settings)},
         "needs_autotuning": recipe.needs_autotuning,
         "reported": [*variables.OF_THE_STACK, *settings, *generation.record().variables],
-        "mark": VARIABLE_MARK,
+        "mark": EVENT_MARK,
     }
-    texts = {path.name: path.read_text() for path in _SCRIPTS.glob("*.py")}
+    texts = {name: (IN_VENV / name).read_text() for name in _SCRIPTS}
     texts["job.json"] = json.dumps(instructions)
+    options = recipe.arguments
+    if settings["NODE_RANK"].value != "0":
+        # Every rank would empty the one metrics file, and then append to it.
+        options["metrics_file"] = ""
     if recipe.route == "primus":
-        folder, options = _there(recipe.config.parent, generation, node), _options_of_rank(recipe, settings)
+        folder = _there(recipe.config.parent, generation, node)
         texts[recipe.config.name] = primus.experiment(recipe.config, folder, options, recipe.dropped, kept)
+    arguments = [argument(key, value) for key, value in options.items()]
     return Job(
-        inside(node.generation.env_script, command(recipe, generation, node, settings)),
+        inside(node.generation.env_script, command(recipe, generation, node, arguments)),
         variables.values(settings),
         Path.cwd(),
         folders=[training.folder],

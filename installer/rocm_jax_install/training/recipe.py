@@ -1,25 +1,28 @@
-"""Decides how a training is started: the route, the config and MaxText's options."""
+"""Decides how a training is started: the route, the config, and what each layer of options holds."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.redact import secret_values
 from rocm_jax_install.cluster import variables
 from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.cluster.variables import Settings
 from rocm_jax_install.host import gpu_models
 from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.runs.folder import EVALUATION_DATA, TRAINING_DATA, RunFolder
+from rocm_jax_install.runs.records import Command, RunRecord
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import configs, known_failures, models, options, primus
-from rocm_jax_install.training.corpus import Tokenizer
+from rocm_jax_install.training import configs, copies, defaults, known_failures, models, paths, primus
+from rocm_jax_install.training.copies import Tokenizer
+from rocm_jax_install.training.defaults import tiny_options as tiny_options
+from rocm_jax_install.training.layers import INHERITED, USERS, Layer, Options
 from rocm_jax_install.training.models import Model
-from rocm_jax_install.training.options import COMMAND_LINE, Chosen, Options
-from rocm_jax_install.training.options import tiny_options as tiny_options
 
 _PRIMUS_GPUS = 8
+_REMEMBERED = "remembered from an earlier launch"
 
 
 @dataclass(frozen=True)
@@ -35,68 +38,100 @@ class Training:
     tiny: bool = False
     direct: bool = False
     variables: Mapping[str, str] = field(default_factory=dict)
-    # Each replaces the flag of its name in XLA_FLAGS, or is added.
-    xla_flags: Mapping[str, str] = field(default_factory=dict)
     hang_timeout: float | None = 1800
-    timeout: float | None = None
     # Files, folders, globs or the name of a data set on the Hugging Face Hub.
     data: Sequence[str] = ()
     eval_data: Sequence[str] = ()
     # A path, or a name on the Hub.
     tokenizer: str | None = None
-    # Whether a `tokenizer_path` must be there already. A bench fetches its own after the checks.
-    needs_tokenizer_now: bool = False
     restarts: int = 0
-    # A measurement keeps nothing of its own, and may restore checkpoints that were made from another folder.
+    # A measurement keeps nothing of its own, may restore checkpoints that were made from another folder,
+    # and fetches its tokenizer after the checks.
     benchmark: bool = False
     # Whether to ask MaxText about the options before anything starts.
     validate: bool = True
     # For JAX's compiled programs. None keeps them in `folder`, so that a new run starts cold.
     compilation_cache: Path | None = None
+    # The command's flags, for the run to remember.
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    # The launch whose options this one takes up, and whether it left checkpoints to go on from.
+    earlier: RunRecord | None = None
+    resumes: bool = False
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the ranks run on. `gpu` is None until the nodes are known."""
+
+    gpu: str | None
+    arch: str | None
+    on_cpu: bool
+    has_te: bool
+    is_one_node: bool
+    devices_per_node: int | None
 
 
 @dataclass(frozen=True)
 class Recipe:
-    route: Literal["primus", "direct"]
-    # Why it does not go through Primus.
-    reason: str | None
     name: str
+    # MaxText's config, or Primus's experiment.
     config: Path
+    # None if it goes through Primus.
+    why_direct: str | None
     options: Options
-    gpu: str | None
-    arch: str | None
-    on_gpus: bool
-    # Keys of Primus's config that are left out.
+    target: Target
+    # Keys of Primus's experiment that are left out.
     dropped: Sequence[str] = ()
+    # The options that must beat MaxText's preset for the model.
+    shape_keys: Sequence[str] = ()
     needs_autotuning: bool = False
     # What differs from what the user may expect, in sentences.
     notes: Sequence[str] = ()
-    # Where each of `options` comes from.
-    sources: Mapping[str, str] = field(default_factory=dict)
-    # What the user's config and M_ variables set, and where.
-    configured: Mapping[str, tuple[object, str]] = field(default_factory=dict)
-    # Every option as MaxText will see it, as far as the files that we read tell.
-    effective: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def route(self) -> str:
+        return "direct" if self.why_direct else "primus"
+
+    @property
+    def on_gpus(self) -> bool:
+        return not self.target.on_cpu and self.options.get("hardware") != "cpu"
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        """The options that we pass, by the names that this route knows them by."""
+        renamed = self.shape_keys if self.route == "primus" else ()
+        passed = self.options.passed().items()
+        return {f"override_model.{key}" if key in renamed else key: value for key, value in passed}
+
+    @property
+    def secrets(self) -> list[str]:
+        return secret_values({key: str(value) for key, value in self.options.items()})
+
+    @property
+    def planned_steps(self) -> int | None:
+        return defaults.planned_steps(self.options)
 
     @property
     def keeps_checkpoints(self) -> bool:
-        return self.effective.get("enable_checkpointing") is True
+        return self.options.get("enable_checkpointing") is True
 
     @property
     def saves_on_sigterm(self) -> bool:
         """MaxText hears of the signal from JAX's distributed runtime, which we start ourselves on a CPU."""
-        hears = self.effective.get("hardware") == "cpu" or not self.effective.get(
-            "skip_jax_distributed_system"
-        )
-        return self.keeps_checkpoints and self.effective.get("enable_autocheckpoint") is True and hears
+        hears = self.options.get("hardware") == "cpu" or not self.options.get("skip_jax_distributed_system")
+        return self.keeps_checkpoints and self.options.get("enable_autocheckpoint") is True and hears
+
+    @property
+    def checkpoints_place(self) -> str | None:
+        """A path or a URL, unless they are off."""
+        output = str(self.options["base_output_directory"]).rstrip("/")
+        return f"{output}/{self.options['run_name']}/checkpoints" if self.keeps_checkpoints else None
 
     @property
     def checkpoints(self) -> Path | None:
         """Their folder, unless they are off or in a bucket."""
-        output = str(self.effective["base_output_directory"])
-        if not self.keeps_checkpoints or "://" in output:
-            return None
-        return Path(output, str(self.effective["run_name"]), "checkpoints")
+        place = self.checkpoints_place
+        return Path(place).absolute() if place and "://" not in place else None
 
 
 def subject(generation: Generation, training: Training) -> tuple[Model | None, Path, str | None]:
@@ -105,24 +140,30 @@ def subject(generation: Generation, training: Training) -> tuple[Model | None, P
     if training.precision not in (None, "bf16", "fp8"):
         raise BadInput(f"The precision must be bf16 or fp8, not `{training.precision}`")
     model, implied, name = None, None, str(training.overrides.get("base_config") or "")
-    if training.model and not training.model.endswith((".yml", ".yaml")):
+    if training.model and not is_config(training.model):
         model, implied = models.find(generation, training.model)
     elif training.model and name:
         raise BadInput(
             f"base_config={name} does not go with the config {training.model}",
             hint=f"Write `base_config: {name}` in that file.",
         )
-    name = name if model or not training.model else training.model
-    own = [Path(name).expanduser().absolute()] * (name != "base.yml" or name == training.model)
-    config = next(filter(Path.is_file, (*own, shipped / (name or "base.yml"))), None)
-    if not config:
+    else:
+        name = training.model or name
+    config = Path(name).expanduser().absolute()
+    if not config.is_file() or training.overrides.get("base_config") == "base.yml":
+        config = shipped / (name or "base.yml")
+    if not config.is_file():
         raise BadInput(f"There is no MaxText config {name}, here or in {shipped}")
     if config.suffix != ".yml":
         raise BadInput(f"MaxText reads a config only if its name ends in .yml, and {name} does not")
     return model, config, training.precision or implied
 
 
-def decide(
+def is_config(model: str) -> bool:
+    return model.endswith((".yml", ".yaml"))
+
+
+def build(
     generation: Generation,
     record: Installed,
     training: Training,
@@ -132,147 +173,239 @@ def decide(
 ) -> Recipe:
     """`node` and `settings` are the first rank's."""
     named, config, precision = subject(generation, training)
-    shipped = models.maxtext_configs(generation)
-    chain = configs.lineage(config, shipped)
-    chosen = Chosen(options.configured_by_user(chain, shipped, settings))
-    configured = {key: value for key, (value, _) in chosen.configured.items()}
-    own = {
-        key: value
-        for key, value in training.overrides.items()
-        if key not in ("base_config", "hf_access_token")
-    }
-    stated = str((configured | own).get("model_name", "default"))
+    options, notes = Options(), list[str]()
+    _add_users_choices(options, config, models.maxtext_configs(generation), training, settings)
+    stated = str(options.get("model_name", "default"))
     model = named or models.catalogue(generation).get(stated) or Model(stated)
-    gpus = variables.gpus_of(node, settings) if record.platform == "rocm" else []
-    gpu, arch = (gpus[0].model, gpus[0].arch) if gpus else (None, next(iter(record.arch), None))
-    on_cpu, alone = record.platform == "cpu", settings["NNODES"].value == "1"
-    tuned = named.primus_config(gpu, arch, precision) if named else None
-    if named and not tuned and node.facts.gpus is None:
-        # The nodes are not known yet, so any GPU that the prefix is for may be theirs.
-        known_gpus = (each for each in gpu_models.MODELS if each.arch in record.arch)
-        found = ((each.arch, named.primus_config(each.name, each.arch, precision)) for each in known_gpus)
-        arch, tuned = next((pair for pair in found if pair[1]), (arch, None))
-    reasons = {
-        "as asked": training.direct,
-        "the config is MaxText's own": not named or "base_config" in training.overrides,
-        "Primus is not installed": "primus" not in record.stages,
-        "Primus has no config for this model and GPU": not tuned,
-    }
-    reason = next((text for text, applies in reasons.items() if applies), None)
-    inherited, dropped = configs.merged(chain), []
-    if reason is None:
-        assert named and tuned
-        config, theirs = tuned, primus.overrides(tuned)
-        if on_cpu or devices_per_node(settings) not in (None, _PRIMUS_GPUS):
-            mesh = {"ici_fsdp_parallelism": -1, "ici_expert_parallelism": 1, "ici_data_parallelism": 1}
-            chosen.default(mesh, f"Primus's config is for {_PRIMUS_GPUS} GPUs a node")
-        if on_cpu:
-            chosen.default({"hardware": "cpu", "attention": "dot_product"}, "the cpu release")
-            dropped = [key for key in theirs if key not in (*inherited, "override_model")]
-            chosen.notes += [f"Left out, as only ROCm's MaxText has it: {key}." for key in dropped]
-        if named.precision_of(tuned) == (models.quantization(precision, arch) or precision):
+    _add_preset(options, model, models.maxtext_configs(generation))
+
+    target = _target(record, node, settings, named, precision)
+    experiment = named.primus_config(target.gpu, target.arch, precision) if named else None
+    why_direct, dropped = _why_direct(record, training, named, experiment), list[str]()
+    if why_direct:
+        _add_direct_route(options, named, target, record, why_direct)
+    else:
+        assert experiment
+        config, dropped = experiment, _add_primus_route(options, experiment, generation, target)
+        notes += [f"Left out, as only ROCm's MaxText has it: {key}." for key in dropped]
+        if model.precision_of(experiment) == (models.quantization(precision, target.arch) or precision):
             # A config for this precision has its own way to get it, such as Turbo's.
             precision = None
-        inherited |= {key: value for key, value in theirs.items() if key not in dropped}
-    else:
-        if named and not (named.preset and named.preset.stem == named.name):
-            raise BadInput(
-                f"`{named.name}` runs only through Primus, which is not used here: {reason}",
-                hint="Its configs: " + ", ".join(f"{gpu} in {each or 'bf16'}" for gpu, each in named.primus),
-            )
-        can_run = str(configured.get("hardware")).startswith(("cpu",) if on_cpu else ("cpu", "gpu"))
-        chosen.replace(
-            {} if can_run else {"hardware": "cpu" if on_cpu else "gpu"}, f"the {record.release} release"
-        )
-        if named:
-            chosen.replace({"model_name": named.name}, "the model's name")
-            chosen.default(options.untuned(named, record), "our default, untuned")
-    chosen.default({"dataset_type": "synthetic", "run_name": model.name}, "our default")
-    places = options.in_folder(training.folder)
-    # On CPUs only rank 0 finds its programs there, and it gives up on the others while they compile.
-    if training.compilation_cache and (alone or not on_cpu):
-        del places["jax_cache_dir"]
-        chosen.default({"jax_cache_dir": training.compilation_cache}, "shared by your runs")
-    chosen.default(places, "the run's folder")
-    chosen.default({"enable_tensorboard": False}, "its files would hold every option, tokens included")
-    if not any(key.startswith("dump_hlo") and value for key, value in (configured | own).items()):
-        chosen.default(
-            {"dump_hlo_local_module_name": "no_module"}, "or MaxText dumps HLO without being asked"
-        )
-    if training.tiny:
-        options.choose_size(chosen, model, tokenizer)
-    chosen.replace({"quantization": models.quantization(precision, arch)} if precision else {}, "--precision")
-    wishes = {key: value for key, value in configured.items() if key not in chosen.values} | own
-    if any(key.startswith("ici_") and str(value) == "-1" for key, value in wishes.items()):
-        rest = [key for key, value in chosen.values.items() if key.startswith("ici_") and value == -1]
-        chosen.set(dict.fromkeys(rest, 1), "only one axis may take the remaining devices")
-    chosen.set(own, COMMAND_LINE)
-    options.choose_data(chosen, training, tokenizer)
 
-    def so_far() -> dict[str, Any]:
-        return (
-            inherited
-            | configured
-            | (configs.read(model.preset) if model.preset else {})
-            | options.parsed(chosen.values)
-        )
+    if precision:
+        options.add(Layer.FLAG, "--precision", {"quantization": models.quantization(precision, target.arch)})
+    _add_size(options, training, model, tokenizer)
+    _add_data(options, training, tokenizer)
+    _add_defaults(options, training, model, target)
+    paths.make_absolute(options, training.earlier.directory if training.earlier else None)
+    if tokenizer and tokenizer.copy:
+        options.add(Layer.COPY, f"the tokenizer {tokenizer.name}", {"tokenizer_path": tokenizer.copy})
+    _add_long_run(options, training, target, is_direct=bool(why_direct))
+    on_gpus = not target.on_cpu and options.get("hardware") != "cpu"
+    if on_gpus:
+        notes += known_failures.avoid_missing_kernels(options, target.has_te)
+        known_failures.refuse_missing_kernels(options, target.arch, target.has_te)
+    shape_keys = sorted(options.passed().keys() & {*model.shape(), *defaults.TINY_SHAPE})
+    if shape_keys:
+        options.add(Layer.FLAG, "options that change the model's shape", {"override_model_config": True})
 
-    options.choose_for_long_run(chosen, training, so_far(), on_cpu)
-    if alone and (on_cpu or (reason and not so_far().get("enable_autocheckpoint"))):
-        chosen.default(
-            {} if "skip_jax_distributed_system" in own else {"skip_jax_distributed_system": True}, "one node"
-        )
-    output = str(so_far()["base_output_directory"])
-    if "://" not in output and not os.path.isabs(output):
-        chosen.set(
-            {"base_output_directory": Path(output).expanduser().absolute()}, "yours, made absolute for Orbax"
-        )
-    shape_keys = chosen.values.keys() & {*model.shape(), *options.TINY_SHAPE}
-    if shape_keys and "override_model_config" not in own:
-        chosen.replace({"override_model_config": True}, "options that change the model's shape")
-    effective = so_far()
-    on_gpus = not on_cpu and effective.get("hardware") != "cpu"
-    known_failures.refuse_bad_turbo(model.name, effective, record)
-    autotune = on_gpus and known_failures.needs_autotuning(
-        model.preset.stem if model.preset else "", effective
-    )
-    if autotune:
-        own_flags = settings["XLA_FLAGS"].value if "XLA_FLAGS" in settings else ""
-        known_failures.refuse_autotuning_off(
-            model.name, " ".join([own_flags, *xla_flags(training, settings)])
-        )
-        chosen.notes.append("XLA's autotuning is kept on: without it, this model's loss is NaN in fp8.")
-    names = {
-        key: f"override_model.{key}" if key in shape_keys and not reason else key for key in chosen.values
-    }
+    needs_autotuning = on_gpus and known_failures.needs_autotuning(model, options, settings)
+    if needs_autotuning:
+        notes.append("XLA's autotuning is kept on: without it, this model's loss is NaN in fp8.")
+    known_failures.refuse_bad_turbo(model.name, options, record)
+    notes += options.replaced_by_flags()
     return Recipe(
-        route="direct" if reason else "primus",
-        reason=reason,
-        name=model.name,
-        config=config,
-        options={names[key]: value for key, value in chosen.values.items()},
-        gpu=gpu,
-        arch=arch,
-        on_gpus=on_gpus,
-        dropped=dropped,
-        needs_autotuning=autotune,
-        notes=chosen.notes,
-        sources={names[key]: source for key, source in chosen.sources.items()},
-        configured={key: each for key, each in chosen.configured.items() if key not in chosen.values},
-        effective=effective,
+        model.name, config, why_direct, options, target, dropped, shape_keys, needs_autotuning, notes
     )
+
+
+def _add_users_choices(
+    options: Options, config: Path, shipped: Path, training: Training, settings: Settings
+) -> None:
+    chain = configs.lineage(config, shipped)
+    options.add(Layer.BASE, "MaxText", configs.merged(chain))
+    own: dict[str, tuple[object, str]] = {}
+    for path in reversed(chain):
+        if not path.samefile(shipped / "base.yml"):
+            own |= {key: (value, str(path)) for key, value in configs.read(path).items()}
+    for name, setting in settings.items():
+        if name.startswith("M_") and name[2:].lower() in configs.read(shipped / "base.yml"):
+            own[name[2:].lower()] = (configs.parse_value(setting.value), name)
+    for key, (value, source) in own.items():
+        # An empty value, as in a copy of base.yml, is no choice. But no limit on checkpoints is one.
+        if key != "base_config" and (value not in ("", None, "None") or key == defaults.KEEP):
+            options.add(Layer.CONFIG, source, {key: value})
+
+    earlier = training.earlier.command if training.earlier else Command()
+    removed = {key: value for key, value in earlier.configured.items() if key not in own}
+    options.add(Layer.REMEMBERED_CONFIG, _REMEMBERED, removed)
+    # A line of the config that has been edited since is the later wish, and so is another --precision.
+    configured = options.within(Layer.CONFIG).items()
+    edited = {key for key, choice in configured if earlier.configured.get(key, choice.value) != choice.value}
+    if training.precision != earlier.flags.get("precision"):
+        edited.add("quantization")
+    for source, words in (
+        (_REMEMBERED, {key: value for key, value in earlier.overrides.items() if key not in edited}),
+        ("the command line", training.overrides),
+    ):
+        passed = {key: value for key, value in words.items() if key not in ("base_config", "hf_access_token")}
+        options.add(Layer.COMMAND_LINE, source, passed)
+
+
+def _add_preset(options: Options, model: Model, shipped: Path) -> None:
+    """MaxText lets the preset beat a config without a word, so the user's own values are passed again."""
+    preset, base = model.shape(), configs.read(shipped / "base.yml")
+    options.add(Layer.PRESET, "the model", preset)
+    for key in [key for key in preset if options.is_from(key, Layer.REMEMBERED_CONFIG, Layer.CONFIG)]:
+        if options.choices[key].source.startswith("M_"):
+            continue
+        if options[key] in (preset[key], base.get(key)):
+            # As in a copy of base.yml.
+            options.drop(key)
+        else:
+            options.restate(key, options[key])
+
+
+def _target(
+    record: Installed, node: Node, settings: Settings, named: Model | None, precision: str | None
+) -> Target:
+    on_cpu = record.platform == "cpu"
+    gpus = [] if on_cpu else variables.gpus_of(node, settings)
+    gpu: str | None
+    arch: str | None
+    if gpus:
+        gpu, arch = gpus[0].model, gpus[0].arch
+    else:
+        # Any GPU that the prefix is for may be theirs, so nothing is refused that one of them could run.
+        archs = sorted(record.arch, key=known_failures.WITHOUT_TE.count)
+        known = (each for arch in archs for each in gpu_models.MODELS if each.arch == arch)
+        tuned = [
+            each.arch for each in known if named and named.primus_config(each.name, each.arch, precision)
+        ]
+        gpu, arch = None, next(iter(tuned or archs), None)
+    has_te = "te" in record.stages and arch not in known_failures.WITHOUT_TE
+    return Target(gpu, arch, on_cpu, has_te, settings["NNODES"].value == "1", devices_per_node(settings))
+
+
+def _why_direct(
+    record: Installed, training: Training, named: Model | None, experiment: Path | None
+) -> str | None:
+    if training.direct:
+        return "as asked"
+    if not named or "base_config" in training.overrides:
+        return "the config is MaxText's own"
+    if "primus" not in record.stages:
+        return "Primus is not installed"
+    return None if experiment else "Primus has no config for this model and GPU"
+
+
+def _add_direct_route(
+    options: Options, named: Model | None, target: Target, record: Installed, why: str
+) -> None:
+    if named and not (named.preset and named.preset.stem == named.name):
+        raise BadInput(
+            f"`{named.name}` runs only through Primus, which is not used here: {why}",
+            hint="Its configs: " + ", ".join(f"{gpu} in {each or 'bf16'}" for gpu, each in named.primus),
+        )
+    possible = ("cpu",) if target.on_cpu else ("gpu", "cpu")
+    if not (options.is_from("hardware", *USERS) and str(options["hardware"]).startswith(possible)):
+        options.add(Layer.FLAG, f"the {record.release} release", {"hardware": possible[0]})
+    if named:
+        options.add(Layer.FLAG, "the model's name", {"model_name": named.name})
+        options.add(Layer.DEFAULT, "our default, untuned", defaults.untuned(named, target.has_te))
+
+
+def _add_primus_route(
+    options: Options, experiment: Path, generation: Generation, target: Target
+) -> list[str]:
+    """Returns the keys of the experiment that this MaxText lacks."""
+    known, theirs = options.within(Layer.BASE), dict(primus.overrides(experiment))
+    shape = theirs.pop("override_model", None) or {}
+    dropped = [key for key in theirs if target.on_cpu and key not in known]
+    inherited = primus.inherited(generation.path / "Primus", experiment)
+    options.add(Layer.PRIMUS, "Primus", {key: value for key, value in inherited.items() if key in known})
+    options.add(Layer.PRIMUS, "Primus", {key: value for key, value in theirs.items() if key not in dropped})
+    options.add(Layer.PRESET, "Primus", shape)
+    if target.on_cpu or target.devices_per_node not in (None, _PRIMUS_GPUS):
+        mesh = {"ici_fsdp_parallelism": -1, "ici_expert_parallelism": 1, "ici_data_parallelism": 1}
+        options.add(Layer.DEFAULT, f"Primus's config is for {_PRIMUS_GPUS} GPUs a node", mesh)
+    if target.on_cpu:
+        options.add(Layer.DEFAULT, "the cpu release", {"hardware": "cpu", "attention": "dot_product"})
+    return dropped
+
+
+def _add_size(options: Options, training: Training, model: Model, tokenizer: Tokenizer | None) -> None:
+    if training.tiny:
+        tiny = tiny_options(model, tokenizer.size if tokenizer else None)
+        options.add(Layer.DEFAULT, "--tiny", {key: tiny.pop(key) for key in defaults.TINY_DEFAULTS})
+        options.add(Layer.FLAG, "--tiny", tiny)
+    # Only one axis of the mesh may take the remaining devices, and the user's comes first.
+    open_axes = [key for key in options.shown() if key.startswith("ici_") and options[key] == -1]
+    ours = [key for key in open_axes if not options.is_from(key, *USERS)]
+    if ours != open_axes:
+        for key in ours:
+            options.restate(key, 1)
+
+
+def _add_data(options: Options, training: Training, tokenizer: Tokenizer | None) -> None:
+    if training.eval_data and not training.data:
+        raise BadInput("--eval-data needs --data")
+    flags: dict[str, Mapping[str, object]] = {}
+    if training.data:
+        flags["--data"] = copies.options(training.folder, TRAINING_DATA)
+    if training.eval_data:
+        flags["--eval-data"] = copies.options(training.folder, EVALUATION_DATA)
+    if training.tokenizer and tokenizer:
+        flags["--tokenizer"] = {"tokenizer_path": tokenizer.copy, "tokenizer_type": tokenizer.type}
+    for flag, values in flags.items():
+        if both := sorted(values.keys() & training.overrides.keys()):
+            raise BadInput(f"{flag} sets {both[0]} itself", hint=f"Leave out {flag}, or {both[0]}=.")
+        options.add(Layer.FLAG, flag, values)
+    if tokenizer:
+        options.add(Layer.DEFAULT, f"the tokenizer {tokenizer.name}", {"tokenizer_type": tokenizer.type})
+
+
+def _add_defaults(options: Options, training: Training, model: Model, target: Target) -> None:
+    options.add(Layer.DEFAULT, "our default", {"dataset_type": "synthetic", "run_name": model.name})
+    options.add(Layer.DEFAULT, "the run's folder", defaults.in_folder(RunFolder(training.folder)))
+    # On CPUs only rank 0 finds its programs there, and it gives up on the others while they compile.
+    if training.compilation_cache and (target.is_one_node or not target.on_cpu):
+        options.add(Layer.DEFAULT, "shared by your runs", {"jax_cache_dir": training.compilation_cache})
+    options.add(
+        Layer.DEFAULT, "its files would hold every option, tokens included", {"enable_tensorboard": False}
+    )
+    if not any(key.startswith("dump_hlo") and options[key] for key in options.within(*USERS)):
+        options.add(
+            Layer.DEFAULT,
+            "or MaxText dumps HLO without being asked",
+            {"dump_hlo_local_module_name": "no_module"},
+        )
+
+
+def _add_long_run(options: Options, training: Training, target: Target, is_direct: bool) -> None:
+    """The defaults that depend on other options. Those that this MaxText lacks are left out."""
+
+    def default(source: str, values: Mapping[str, object]) -> None:
+        known = options.within(*INHERITED, Layer.DEFAULT)
+        options.add(Layer.DEFAULT, source, {key: value for key, value in values.items() if key in known})
+
+    has_work_to_keep = training.resumes or (options["dataset_type"] != "synthetic" and not training.benchmark)
+    if training.data or training.restarts or (has_work_to_keep and not options.get("enable_checkpointing")):
+        earlier = training.earlier.options if training.earlier and training.resumes else None
+        default("so that the run can resume", defaults.checkpoints(options, earlier))
+    if training.data:
+        default("--data", defaults.reading(target.on_cpu))
+    if training.eval_data:
+        default("--eval-data", defaults.evaluation(options, training.tiny))
+    if options.get("enable_checkpointing") is True:
+        default("so that a run saves when it is told to stop", {"enable_autocheckpoint": True})
+    elif training.restarts:
+        raise BadInput("--restarts needs checkpoints, and enable_checkpointing is off")
+    if target.is_one_node and (target.on_cpu or (is_direct and not options.get("enable_autocheckpoint"))):
+        options.add(Layer.DEFAULT, "one node", {"skip_jax_distributed_system": True})
 
 
 def devices_per_node(settings: Settings) -> int | None:
     """None where only the node can tell."""
     count = settings["GPUS_PER_NODE"].value if "GPUS_PER_NODE" in settings else ""
     return int(count) if count.isdecimal() else None
-
-
-def xla_flags(training: Training, settings: Settings) -> list[str]:
-    """The user's single flags, which beat XLA_FLAGS. Primus's two variables serve in every release."""
-    given = variables.values(settings)
-    flags = [f"--{name.lstrip('-')}={value}" for name, value in training.xla_flags.items()]
-    if level := given.get("XLA_GPU_AUTOTUNE_LEVEL"):
-        flags.append(f"--xla_gpu_autotune_level={level}")
-    return [*flags, *given.get("XLA_FLAGS_APPEND", "").split()]

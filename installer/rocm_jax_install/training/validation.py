@@ -1,25 +1,20 @@
-"""Asks the generation's own MaxText what it makes of a recipe. One process answers many questions."""
+"""Asks the generation's own MaxText what it makes of a recipe."""
 
-import contextlib
 import json
-import subprocess
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rocm_jax_install.base import console, process
-from rocm_jax_install.base.errors import BadInput
-from rocm_jax_install.base.redact import secret_values
+from rocm_jax_install.base import console
+from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.cluster import variables
 from rocm_jax_install.cluster.variables import Settings
-from rocm_jax_install.env.activation import inside
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import models, primus, ranks
-from rocm_jax_install.training.recipe import Recipe, devices_per_node
+from rocm_jax_install.training.helper import Helper
+from rocm_jax_install.training.recipe import Recipe
 
-_SCRIPT = Path(__file__).with_name("in_venv") / "validate.py"
 _USUAL_GPUS = 8
 
 
@@ -31,84 +26,55 @@ class Resolved:
     mesh: Mapping[str, int]
 
 
-class _Validator:
-    def __init__(self, generation: Generation) -> None:
-        self._generation = generation
-        self._child: subprocess.Popen[str] | None = None
-        self._answers: dict[str, dict[str, Any]] = {}
-
-    def start(self, user: Mapping[str, str]) -> None:
-        if self._child:
-            return
-        self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        self._child = subprocess.Popen(
-            inside(self._generation.env_script, [str(self._generation.python), "-B", str(_SCRIPT)]),
-            env={name: value for name, value in user.items() if not name.startswith(("M_", "JAX_"))},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
-            text=True,
-            start_new_session=True,
-        )
-
-    def ask(self, request: Mapping[str, object], user: Mapping[str, str]) -> dict[str, Any]:
-        line = json.dumps(request, default=str)
-        if line not in self._answers:
-            self.start(user)
-            assert self._child and self._child.stdin and self._child.stdout
-            with contextlib.suppress(BrokenPipeError):
-                print(line, file=self._child.stdin, flush=True)
-            if answer := self._child.stdout.readline():
-                self._answers[line] = json.loads(answer)
-            else:
-                self._errors.seek(0)
-                self._answers[line] = {"trouble": self._errors.read().strip().rpartition("\n")[2][:300]}
-        return self._answers[line]
-
-    def close(self) -> None:
-        if child := self._child:
-            self._child = None
-            process.stop_group(child)
-            for file in filter(None, (child.stdin, self._errors)):
-                with contextlib.suppress(OSError):
-                    file.close()
+# MaxText takes seconds to import, so all the trainings of a bench share the process and its answers.
+_helpers: dict[Generation, Helper] = {}
+_answers: dict[tuple[Generation, str], Resolved | None] = {}
 
 
-_validators: dict[Generation, _Validator] = {}
-
-
-def _validator(generation: Generation) -> _Validator | None:
+def helper(generation: Generation, environ: Mapping[str, str]) -> Helper | None:
+    """None if this MaxText cannot be asked."""
     if not (models.maxtext_configs(generation) / "pyconfig.py").exists():
         return None
-    return _validators.setdefault(generation, _Validator(generation))
-
-
-def warm_up(generation: Generation, user: Mapping[str, str]) -> None:
-    """Start MaxText's imports now, so that they overlap with other work."""
-    if validator := _validator(generation):
-        validator.start(user)
+    neutral = {name: value for name, value in environ.items() if not name.startswith(("M_", "JAX_"))}
+    return _helpers.setdefault(generation, Helper(generation, "validate", neutral))
 
 
 def close() -> None:
     """Free the memory of the process. Its answers are kept."""
-    for validator in _validators.values():
-        validator.close()
+    for each in _helpers.values():
+        each.close()
 
 
 def resolve(
-    generation: Generation,
-    recipe: Recipe,
-    settings: Settings,
-    user: Mapping[str, str],
-    checkpoint: Path | None = None,
+    generation: Generation, recipe: Recipe, settings: Settings, environ: Mapping[str, str]
 ) -> Resolved | None:
-    """Raises what MaxText would. None if this MaxText cannot be asked. A `checkpoint` must fit the model."""
-    if not (validator := _validator(generation)):
+    """Raises what MaxText would. None if it cannot be asked."""
+    if not (maxtext := helper(generation, environ)):
         return None
+    request = _request(generation, recipe, settings)
+    key = (generation, json.dumps(request, default=str))
+    if key not in _answers:
+        try:
+            _answers[key] = Resolved(**maxtext.ask(request))
+        except BadInput as refusal:
+            raise BadInput(console.plain(refusal.summary, recipe.secrets), hint=refusal.hint) from None
+        except Failure as failure:
+            cause = console.plain(failure.summary, recipe.secrets)
+            console.warn(f"The options were not checked, as MaxText failed here: {cause}")
+            _answers[key] = None
+    return _answers[key]
+
+
+def _request(generation: Generation, recipe: Recipe, settings: Settings) -> dict[str, object]:
     # The run's own paths do not matter to it, and without them one answer serves every folder.
-    options = {key: "/folder" if isinstance(value, Path) else value for key, value in recipe.options.items()}
-    nodes, per_node = int(settings["NNODES"].value), devices_per_node(settings)
-    request: dict[str, object] = {
+    options = {
+        key: "/folder" if isinstance(value, Path) else value for key, value in recipe.arguments.items()
+    }
+    nodes, per_node = int(settings["NNODES"].value), recipe.target.devices_per_node
+    experiment = None
+    if recipe.route == "primus":
+        experiment = primus.experiment(recipe.config, recipe.config.parent, options, recipe.dropped, ())
+    return {
         "devices": nodes * (per_node or _USUAL_GPUS),
         "devices_are_known": per_node is not None,
         # To JAX, the GPUs of each node are one slice.
@@ -118,22 +84,5 @@ def resolve(
         },
         "primus": generation.path / "Primus",
         "arguments": [recipe.config, *(ranks.argument(key, value) for key, value in options.items())],
-        "experiment": None,
-        "checkpoint": checkpoint,
+        "experiment": experiment,
     }
-    if recipe.route == "primus":
-        request["experiment"] = primus.experiment(
-            recipe.config, recipe.config.parent, options, recipe.dropped, ()
-        )
-    answer = validator.ask(request, user)
-    secrets = secret_values({key: str(value) for key, value in recipe.effective.items()})
-    if "refusal" in answer:
-        raise BadInput(console.plain(answer["refusal"][0], secrets), hint=answer["refusal"][1])
-    if "trouble" in answer:
-        console.warn(
-            console.plain(
-                f"The options were not checked, as MaxText failed here: {answer['trouble']}", secrets
-            )
-        )
-        return None
-    return Resolved(answer["values"], answer["mesh"])

@@ -1,25 +1,30 @@
 """Follows one attempt: reads the ranks' lines as they come, and has them save when they must stop."""
 
+import collections
 import contextlib
 import json
 import re
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TextIO
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 from rocm_jax_install.base import console, process
 from rocm_jax_install.base.errors import Interrupted
-from rocm_jax_install.base.redact import secret_values
 from rocm_jax_install.cluster.launchers.base import Launcher
 from rocm_jax_install.cluster.session import Node, Session
 from rocm_jax_install.logs.steps import Step, parse_evaluation, parse_step
-from rocm_jax_install.training.ranks import VARIABLE_MARK
+from rocm_jax_install.training.ranks import EVENT_MARK
 from rocm_jax_install.training.recipe import Recipe
+from rocm_jax_install.training.recorder import Recorder
 
 _CPU_BACKEND = re.compile(r"Jax Backend: cpu\b")
 _RESTORING = re.compile(r"restoring from this run's directory step (\d+)")
 _STOPPED = re.compile(r"Training stopped: (.*)")
+# XLA repeats this for as long as a collective is stuck.
+_STUCK = "may be stuck"
+_STEPS_AVERAGED = 50
 _LONGEST_SAVE_SECONDS = 600
 # MaxText's ranks agree within a few seconds on the step at which they save.
 _AGREEMENT_SECONDS, _AGREEMENT_STEPS = 60, 10
@@ -30,82 +35,115 @@ _EXIT_SECONDS = 60
 OnLine = Callable[[Node, str], str | None]
 
 
+class _Progress:
+    """Times steps by our own clock. MaxText times their dispatch, which runs ahead of the work."""
+
+    def __init__(self) -> None:
+        self._arrivals = collections.deque[tuple[int, float]](maxlen=_STEPS_AVERAGED + 1)
+        self._tokens_per_step: float | None = None
+
+    def line(self, step: Step) -> str:
+        if not self._tokens_per_step and step.finite and step.seconds and step.tokens_per_device:
+            # The first step is the longest, so its rounded time gives the most exact count.
+            self._tokens_per_step = step.seconds * step.tokens_per_device
+        self._arrivals.append((step.step, time.monotonic()))
+        (first, since), (last, now) = self._arrivals[0], self._arrivals[-1]
+        parts = [f"step {step.step:>4}"]
+        if step.loss is not None:
+            parts.append(f"loss {step.loss:7.3f}")
+        if now > since:
+            seconds = (now - since) / (last - first)
+            if self._tokens_per_step:
+                parts.append(f"{self._tokens_per_step / seconds:9,.0f} tokens/s/device")
+            parts.append(f"{seconds:8.3f} s/step")
+        return "  ".join(parts)
+
+
 class Watch:
     def __init__(
-        self,
-        recipe: Recipe,
-        logs: Sequence[TextIO],
-        on_line: OnLine | None,
-        on_variables: Callable[[Node, Mapping[str, str]], None],
-        on_first_step: Callable[[], None],
-        quiet: bool,
+        self, recipe: Recipe, logs: Sequence[Path], recorder: Recorder, on_line: OnLine | None
     ) -> None:
-        self._on_variables, self._on_first_step = on_variables, on_first_step
-        self._variables: dict[int, dict[str, str]] = {}
-        self._recipe, self._logs, self._on_line, self._quiet = recipe, logs, on_line, quiet
-        self._secrets = secret_values({key: str(value) for key, value in recipe.effective.items()})
+        self._recorder, self._on_line = recorder, on_line
+        self._logs = [log.open("w", encoding="utf-8", buffering=1) for log in logs]
+        self._secrets, self._on_gpus, self._progress = recipe.secrets, recipe.on_gpus, _Progress()
+        self._variables: dict[int, dict[str, str]] = collections.defaultdict(dict)
         self._evaluated = -1
+        self._restored: int | None = None
         self.first: Step | None = None
         self.last: Step | None = None
-        self.restored: int | None = None
-        self.objected = False
-        # For each rank that left the training loop early: MaxText's reason, and the time.
-        self.stops: dict[int, tuple[str, float]] = {}
+        # The rank whose line made us end the run.
+        self.objected_to: int | None = None
+        self.diverged_at: int | None = None
+        self.nan_reason: str | None = None
+        self.found_bad_checkpoint = False
+        # MaxText's reason, for each rank that left the training loop early, and when the first one did.
+        self.stops: dict[int, str] = {}
+        self.stopped_at: float | None = None
+
+    def close(self) -> None:
+        for log in self._logs:
+            log.close()
 
     def is_progress(self, line: str) -> bool:
-        """Once steps have begun, a stuck job's warnings must not count."""
-        return not self.last or bool(parse_step(line) or parse_evaluation(line))
+        """Once steps have begun, only steps count."""
+        return bool(parse_step(line) or parse_evaluation(line)) if self.last else _STUCK not in line
 
     def take(self, node: Node, _stream: str, line: str) -> str | None:
-        objection = self._read(node, line)
-        self.objected |= bool(objection)
+        text, mark, event = line.partition(EVENT_MARK)
+        objection = self._take_line(node, text) if text or not mark else None
+        if mark:
+            with contextlib.suppress(ValueError):
+                objection = self._take_event(node, *json.loads(event)) or objection
+        if objection and self.objected_to is None:
+            self.objected_to = node.rank
         return objection
 
-    def _read(self, node: Node, line: str) -> str | None:
-        before, mark, entry = line.partition(VARIABLE_MARK)
-        if mark:
-            self._take_variable(node, entry)
-            if not (line := before):
-                return None
-        line = console.plain(line, self._secrets) if self._secrets else line
+    def _take_event(self, node: Node, kind: str, value: Any) -> str | None:
+        """What `in_venv/start.py` and its patches report."""
+        if kind == "variable":
+            self._variables[node.rank].update([value])
+        elif kind == "variables-end":
+            self._recorder.variables(node, self._variables.pop(node.rank, {}))
+        elif kind == "warning" and node.rank == 0:
+            console.warn(value)
+        elif kind == "nan-weights" and self.diverged_at is None:
+            self.diverged_at, self.nan_reason = value + 1, f"The weights became NaN at step {value}"
+        elif kind == "bad-checkpoint" and self._restored is not None:
+            self.found_bad_checkpoint = True
+            return f"found that the checkpoint of step {self._restored} {value}"
+        return None
+
+    def _take_line(self, node: Node, line: str) -> str | None:
+        if self._secrets:
+            line = console.plain(line, self._secrets)
         self._logs[node.rank].write(line + "\n")
         objection = self._on_line(node, line) if self._on_line else None
         if restoring := _RESTORING.search(line):
-            self.restored = int(restoring[1])
+            self._restored = int(restoring[1])
         if stopped := _STOPPED.search(line):
-            self.stops.setdefault(node.rank, (stopped[1], time.monotonic()))
-        if self._recipe.on_gpus and _CPU_BACKEND.search(line):
+            self.stops.setdefault(node.rank, stopped[1])
+            self.stopped_at = self.stopped_at or time.monotonic()
+        if self._on_gpus and _CPU_BACKEND.search(line):
             return "is running on the CPU, not on its GPUs"
         if (evaluation := parse_evaluation(line)) and (evaluation.step or -1) > self._evaluated:
             self._evaluated = evaluation.step or 0
-            self._say(f"step {evaluation.step:>4}  evaluation loss {evaluation.loss:7.3f}")
+            console.say(f"step {evaluation.step:>4}  evaluation loss {evaluation.loss:7.3f}")
         if step := parse_step(line):
-            if not self.last or step.step > self.last.step:
-                self.first, self.last = self.first or step, step
-                self._show(step)
-                if step is self.first:
-                    self._on_first_step()
-            if not step.finite:
-                return f"reported a loss or a speed that is not a number, at step {step.step}"
+            return self._take_step(node, step) or objection
         return objection
 
-    def _take_variable(self, node: Node, entry: str) -> None:
-        if entry == "null":
-            self._on_variables(node, self._variables.pop(node.rank, {}))
-        else:
-            with contextlib.suppress(ValueError):
-                self._variables.setdefault(node.rank, {}).update([json.loads(entry)])
-
-    def _say(self, text: str) -> None:
-        if not self._quiet:
-            console.say(text)
-
-    def _show(self, step: Step) -> None:
-        parts = [f"step {step.step:>4}"]
-        parts += [f"loss {step.loss:7.3f}"] if step.loss is not None else []
-        parts += [f"{step.tokens_per_device:9,.0f} tokens/s/device"] if step.tokens_per_device else []
-        parts += [f"{step.seconds:8.3f} s"] if step.seconds is not None else []
-        self._say("  ".join(parts))
+    def _take_step(self, node: Node, step: Step) -> str | None:
+        if not self.first:
+            self.first = step
+            self._recorder.first_step(step.step, self._restored)
+        if not self.last or step.step > self.last.step:
+            self.last = step
+            console.say(self._progress.line(step))
+        if not step.finite and (self.diverged_at is None or step.step <= self.diverged_at):
+            self.diverged_at = step.step
+            what = f"a loss or a speed that is not a number, at step {step.step}"
+            self.nan_reason = f"Rank {node.rank} ({node.name}) reported {what}"
+        return "diverged" if self.diverged_at is not None and step.step >= self.diverged_at else None
 
 
 class Stopper:
@@ -135,8 +173,9 @@ class Stopper:
                 raise Interrupted(number)
 
         numbers = [each for each in process.STOP_SIGNALS if signal.getsignal(each) != signal.SIG_IGN]
-        # Slurm's --signal=B:USR1@SECONDS is the usual way to choose the margin.
-        numbers += [signal.SIGUSR1] * bool(self._launcher.scheduler)
+        if self._launcher.scheduler:
+            # Slurm's --signal=B:USR1@SECONDS is the usual way to choose the margin.
+            numbers.append(signal.SIGUSR1)
         earlier = {each: signal.signal(each, note) for each in numbers if self._recipe.saves_on_sigterm}
         try:
             yield
@@ -161,7 +200,7 @@ class Stopper:
         if (cause := self._cause()) and not self._asked:
             if not (self._recipe.saves_on_sigterm and watch.last):
                 return "was stopped"
-            again = " Ctrl-C again stops at once." * (self.signal == signal.SIGINT)
+            again = " Ctrl-C again stops at once." if self.signal == signal.SIGINT else ""
             console.say(f"{cause}: saving a checkpoint.{again}")
             self._session.signal(signal.SIGTERM)
             self._asked = (now, watch.last.step)
@@ -169,10 +208,6 @@ class Stopper:
             seconds, steps = now - self._asked[0], watch.last.step - self._asked[1]
             if seconds > _AGREEMENT_SECONDS and steps > _AGREEMENT_STEPS:
                 return "was stopped, as it did not save when asked"
-        if (
-            watch.stops
-            and not self._asked
-            and now - min(at for _, at in watch.stops.values()) > _EXIT_SECONDS
-        ):
+        if watch.stopped_at and not self._asked and now - watch.stopped_at > _EXIT_SECONDS:
             return "did not exit after training had stopped"
         return None

@@ -1,16 +1,12 @@
-"""Puts options through MaxText's own validation, with no GPU and no other node.
-
-It runs in the generation's Python, and answers each line of JSON on stdin with one on stdout.
-"""
+"""Puts options through MaxText's own validation, with no GPU and no other node."""
 
 import ast
 import contextlib
 import difflib
+import functools
 import gc
 import importlib
 import importlib.util
-import json
-import logging
 import os
 import re
 import sys
@@ -19,16 +15,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rocm_jax_install.base.errors import BadInput
+
 Table = dict[str, Any]
 
 
-class Refusal(Exception):
-    """Its arguments are the cause and the fix."""
-
-
-def load_maxtext() -> Any:
+@functools.cache
+def warm_up() -> Any:
     """MaxText's `pyconfig`. The package's own __init__ is skipped: it takes 10 s to import every model."""
-    os.environ.update(JAX_PLATFORMS="cpu", DECOUPLE_GCLOUD="TRUE", XLA_FLAGS="")
+    # This process lives for seconds, and most of those are imports, which make little garbage.
+    gc.disable()
     spec = importlib.util.find_spec("maxtext")
     assert spec
     sys.modules["maxtext"] = importlib.util.module_from_spec(spec)
@@ -40,7 +36,6 @@ def load_maxtext() -> Any:
     # This one would write to /dev/termination-log, and exit.
     pyconfig._handle_config_exception = raise_again
     pyconfig.max_utils.maybe_initialize_jax_distributed_system = lambda _: None
-    logging.disable()
     return pyconfig
 
 
@@ -95,29 +90,28 @@ def as_on_the_nodes(pyconfig: Any, request: Table) -> Iterator[None]:
         yield
 
 
-def refusal(error: Exception) -> Refusal:
+def refusal(error: Exception) -> BadInput:
     if unknown := re.match(r"'(.+?)' not in '(.*)'\.$", str(error), re.DOTALL):
         nearest = difflib.get_close_matches(unknown[1], unknown[2].split("', '"), n=1)
         fix = f"Did you mean `{nearest[0]}`?" if nearest else "Its configs/base.yml lists them all."
-        return Refusal(f"MaxText has no option `{unknown[1]}`", fix)
+        return BadInput(f"MaxText has no option `{unknown[1]}`", hint=fix)
     # Pydantic's own text would repeat the input, which may hold a token.
     problems: Any = getattr(error, "errors", lambda: [{"loc": (), "msg": str(error)}])()
     causes = (
         ": ".join([*map(str, each["loc"][:1]), each["msg"].removeprefix("Value error, ")])
         for each in problems
     )
-    return Refusal(f"MaxText refuses these options: {' '.join('; '.join(causes).split())[:600]}", None)
+    return BadInput(f"MaxText refuses these options: {' '.join('; '.join(causes).split())[:600]}")
 
 
 def fill_mesh(pyconfig: Any, config: Any, devices: int) -> dict[str, int]:
     """The size of each axis of the mesh."""
     slices = config.num_slices
     sizes = dict.fromkeys(config.mesh_axes, 1)
-    levels = [
-        ("ici", devices // slices, "devices" + " of each node" * (slices > 1)),
-        ("dcn", slices, "nodes"),
-    ]
-    for level, count, unit in levels[: 1 + (slices > 1)]:
+    levels = [("ici", devices, "devices")]
+    if slices > 1:
+        levels = [("ici", devices // slices, "devices of each node"), ("dcn", slices, "nodes")]
+    for level, count, unit in levels:
         try:
             wanted = list(getattr(config, f"{level}_parallelism"))
             filled = pyconfig.max_utils.fill_unspecified_mesh_axes(wanted, count, level.upper())
@@ -126,30 +120,17 @@ def fill_mesh(pyconfig: Any, config: Any, devices: int) -> dict[str, int]:
             given = [
                 f"{key}={size}" for key, size in config.get_keys().items() if axes.match(key) and size != 1
             ]
-            raise Refusal(
+            raise BadInput(
                 f"The mesh does not fit: {' × '.join(given) or 'every axis is 1, which'} "
                 f"cannot make {count}, the number of {unit}",
-                f"The {level}_*_parallelism options must multiply to {count}. One may be -1, for the rest.",
+                hint=f"The {level}_*_parallelism options must multiply to {count}. One may be -1: the rest.",
             ) from None
         sizes = {axis: sizes[axis] * size for axis, size in zip(sizes, filled, strict=False)}
     return sizes
 
 
-def refuse_another_models(checkpoint: str, config: Any) -> None:
-    """For a checkpoint of unknown origin. The size of its embedding table tells most models apart."""
-    metadata = importlib.import_module("orbax.checkpoint").PyTreeCheckpointer().metadata(checkpoint)
-    saved = getattr(metadata, "item_metadata", metadata)["params"]["params"]["token_embedder"][
-        "embedding"
-    ].shape
-    if tuple(saved) != (config.vocab_size, config.emb_dim):
-        raise Refusal(
-            f"{checkpoint} is another model's: it embeds {saved[0]:,} ids in {saved[1]:,} dimensions, "
-            f"and this one {config.vocab_size:,} in {config.emb_dim:,}",
-            "Give this run an --output, or a run_name, of its own.",
-        )
-
-
-def validate(pyconfig: Any, request: Table) -> Table:
+def answer(request: Table) -> Table:
+    pyconfig = warm_up()
     with tempfile.TemporaryDirectory() as folder, as_on_the_nodes(pyconfig, request):
         arguments, shape = request["arguments"], dict[str, Any]()
         if request["experiment"]:
@@ -159,28 +140,6 @@ def validate(pyconfig: Any, request: Table) -> Table:
             validate_for_training(pyconfig, config)
         except (ValueError, AssertionError, NotImplementedError) as error:
             raise refusal(error) from None
-    if request["checkpoint"]:
-        refuse_another_models(request["checkpoint"], config)
     mesh = fill_mesh(pyconfig, config, request["devices"]) if request["devices_are_known"] else {}
     values = {key: getattr(value, "value", value) for key, value in config.get_keys().items()}
     return {"values": values, "mesh": mesh}
-
-
-def main() -> None:
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    # It lives for seconds, and most of those are imports, which make little garbage.
-    gc.disable()
-    pyconfig = load_maxtext()
-    for line in sys.stdin:
-        try:
-            answer = validate(pyconfig, json.loads(line))
-        except Refusal as refused:
-            answer = {"refusal": refused.args}
-        except Exception as error:
-            answer = {"trouble": f"{type(error).__name__}: {error}"[:300]}
-        answers.write(json.dumps(answer, default=str) + "\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
-from maxtext.common.data_loader import StopTraining
+from maxtext.utils.exceptions import StopTraining
 
 # As much of JAX as it takes to look for a NaN among the weights.
 jax.Array, jax.jit = type("Array", (float,), {"dtype": float}), lambda function: function
@@ -66,9 +66,8 @@ def load_state_if_possible(checkpoint_manager):
     try:
         state = json.loads((checkpoint_manager.directory / f"{step}/items/d/0").read_text())
     except ValueError:
-        raise ValueError(
-            'OUT_OF_RANGE: Error reading "params/c/0": Requested byte range is not valid'
-        ) from None
+        cause = ValueError('OUT_OF_RANGE: Error reading "params/c/0": Requested byte range is not valid')
+        raise Exception("Encountered error while reading array index") from cause
     print("/jax/orbax/read/gbytes_per_sec: 1 GiB/s (time elapsed: 6.18 s) (per-host)")
     return {"items": state}, None
 

@@ -1,5 +1,4 @@
-class StopTraining(Exception):
-    """MaxText logs it, and exits with 0."""
+from maxtext.utils.exceptions import StopTraining
 
 
 class DataLoader:

@@ -22,8 +22,9 @@ import absl  # noqa: F401
 import flax  # noqa: F401
 import jax
 from maxtext.common import checkpointing
-from maxtext.common.data_loader import DataLoader, StopTraining
+from maxtext.common.data_loader import DataLoader
 from maxtext.common.metric_logger import MetricLogger
+from maxtext.utils.exceptions import StopTraining
 
 RANK = int(os.environ.get("NODE_RANK", "0"))
 

@@ -4,8 +4,10 @@ The training process. It runs Primus or MaxText's trainer as job.json says, in t
 for, and prints that environment as it really is.
 """
 
+import functools
 import gc
 import importlib
+import importlib.util
 import json
 import multiprocessing.resource_tracker
 import os
@@ -14,7 +16,6 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from typing import Any
 
 HERE = Path(__file__).resolve().parent
 JOB = json.loads((HERE / "job.json").read_text())
@@ -37,11 +38,25 @@ def settle_variables() -> None:
         os.environ["XLA_FLAGS"] = " ".join([*others, *wanted.values()])
 
 
+def report(kind: str, value: object = None) -> None:
+    """Tell the launcher. One short write, so that no other output comes between its parts."""
+    os.write(1, f"{JOB['mark']}{json.dumps([kind, value])}\n".encode())
+
+
 def report_variables() -> None:
-    """One short line each, so that no other output comes between its parts."""
-    names = [name for name in sorted(os.environ) if name.startswith(tuple(JOB["reported"]))]
-    for entry in (*([name, os.environ[name]] for name in names), None):
-        os.write(1, f"{JOB['mark']}{json.dumps(entry)}\n".encode())
+    for name in sorted(os.environ):
+        if name.startswith(tuple(JOB["reported"])):
+            report("variable", [name, os.environ[name]])
+    report("variables-end")
+
+
+@functools.cache
+def patch_maxtext() -> None:
+    spec = importlib.util.spec_from_file_location("rocm_jax_patches", HERE / "patches.py")
+    assert spec and spec.loader
+    patches = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(patches)
+    patches.apply(JOB, report)
 
 
 class ImportWatcher:
@@ -53,33 +68,10 @@ class ImportWatcher:
         if name in (JOB["trainer"], "jax_plugins"):
             report_variables()
         if name == JOB["trainer"]:
+            if not multiprocessing.parent_process():
+                patch_maxtext()
             gc.freeze()
             gc.set_threshold(*GC_THRESHOLDS)
-        if name == JOB["trainer"] and JOB["replays_data"] and not multiprocessing.parent_process():
-            replay_data_on_resume()
-
-
-def replay_data_on_resume() -> None:
-    """Only MaxText's Grain pipeline saves its place. The others must read past what was trained on."""
-    try:
-        utilities: Any = importlib.import_module("maxtext.utils.train_utils")
-    except ModuleNotFoundError:
-        print("This MaxText has no train_utils, so a resumed run reads its data from the start.")
-        return
-    set_up = utilities.setup_train_loop
-
-    def set_up_and_skip(*arguments: object, **options: object) -> Any:
-        parts = set_up(*arguments, **options)
-        saved = next((part.latest_step() for part in parts if hasattr(part, "latest_step")), None)
-        loader = next(part for part in parts if hasattr(part, "load_next_batch_pre_sharding"))
-        done = 0 if saved is None else saved + 1
-        for step in range(done):
-            if not step % 1000:
-                print(f"Reading past the batches that were trained on: {step} of {done}", flush=True)
-            loader.load_next_batch_pre_sharding()
-        return parts
-
-    utilities.setup_train_loop = set_up_and_skip
 
 
 def keep_sigterm_for_jax() -> None:
@@ -120,8 +112,9 @@ def main() -> None:
         run_trainer()
     finally:
         # Python's exit would send them SIGTERM, and wait for ever.
-        for worker in multiprocessing.active_children() if JOB["saves_on_sigterm"] else ():
-            worker.kill()
+        if JOB["saves_on_sigterm"]:
+            for worker in multiprocessing.active_children():
+                worker.kill()
 
 
 def run_trainer() -> None:

@@ -1,23 +1,18 @@
-"""Usage: python prepare.py REQUEST
+"""Copies a tokenizer, or a corpus, into a form that MaxText reads with no network."""
 
-Copies a tokenizer, or a corpus, into a run's folder in a form that MaxText reads with no network.
-It runs in the generation's Python. REQUEST is JSON, and so is the answer, on the line that starts with "=".
-"""
-
+import contextlib
+import hashlib
 import importlib
 import io
 import json
-import logging
 import os
 import shutil
-import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-# Last, so that none of the installer's own dependencies hides one of the generation's.
-sys.path.append(str(Path(__file__).parents[3]))
-
+from rocm_jax_install.base import files
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.text import MIB, detect_encoding, format_size
 
@@ -174,56 +169,55 @@ def example(column: str, text: bytes) -> bytes:
     return field(1, field(1, field(1, column.encode()) + field(2, field(1, field(1, text)))))
 
 
-def write_records(texts: Iterable[str], column: str, folder: Path) -> Table:
-    """ArrayRecord files, in which Grain can shuffle the whole corpus and give each rank its share."""
+def write_records(texts: Iterable[bytes], column: str, folder: Path) -> Iterator[bytes]:
+    """Passes the texts on, and writes them as ArrayRecord files, which Grain can shuffle as a whole."""
     array_record = importlib.import_module("array_record.python.array_record_module")
-    writer, parts, count, size = None, 0, 0, 0
+    parts, size = 0, 0
+    with contextlib.ExitStack() as open_part:
+        for text in texts:
+            if size >= parts * PART_BYTES:
+                open_part.close()
+                # Random access is fast only with groups of one.
+                path = folder / f"part-{parts:05}.array_record"
+                writer = array_record.ArrayRecordWriter(str(path), "group_size:1,uncompressed")
+                open_part.callback(writer.close)
+                parts += 1
+            writer.write(example(column, text))
+            size += len(text)
+            yield text
+
+
+def measure(texts: Iterable[bytes]) -> Table:
+    count, size, digest = 0, 0, hashlib.sha256()
     for text in texts:
-        if size >= parts * PART_BYTES:
-            if writer:
-                writer.close()
-            # Random access is fast only with groups of one.
-            path = folder / f"part-{parts:05}.array_record"
-            writer, parts = array_record.ArrayRecordWriter(str(path), "group_size:1,uncompressed"), parts + 1
-        data = text.encode(errors="replace")
-        assert writer
-        writer.write(example(column, data))
-        count, size = count + 1, size + len(data)
+        count, size = count + 1, size + len(text)
+        digest.update(b"%d:%b" % (len(text), text))
         if not count % 10_000:
             print(f"{count:,} documents, {format_size(size)}", flush=True)
-    if writer:
-        writer.close()
-    return {"documents": count, "size": size}
+    return {"documents": count, "size": size, "sha256": digest.hexdigest()}
 
 
 def copy_corpus(request: Table) -> Table:
-    """Without a folder, it only reads the first document of each source."""
+    """Without a `folder` or `reads_all`, it reads only the first document of each source."""
     sources, column, longest = request["sources"], request["column"], request["longest"]
     each_source = (filter(str.strip, documents(source, column, longest)) for source in sources)
     # A mistake in the last file must not wait for the conversion of all the others.
     if not [True for texts in each_source if next(texts, None)]:
-        others = f", nor do the {len(sources) - 1} other files" * (len(sources) > 1)
+        others = f", nor do the {len(sources) - 1} other files" if len(sources) > 1 else ""
         raise BadInput(f"The data is empty: {sources[0]['path']} holds no text{others}")
-    if not request["folder"]:
-        return {}
     texts = (text for source in sources for text in documents(source, column, longest) if text.strip())
-    return write_records(texts, column, Path(request["folder"]))
+    encoded = (text.encode(errors="replace") for text in texts)
+    if "folder" in request:
+        return measure(write_records(encoded, column, Path(request["folder"])))
+    return measure(encoded) if "reads_all" in request else {}
 
 
-def main() -> None:
-    request = json.loads(Path(sys.argv[1]).read_text())
-    logging.disable()
-    try:
-        is_corpus = "sources" in request
-        answer = (
-            copy_corpus(request) if is_corpus else copy_tokenizer(request["source"], Path(request["folder"]))
-        )
-    except BadInput as refusal:
-        answer = {"refusal": [refusal.summary, refusal.hint]}
-    print(f"\n={json.dumps(answer)}", flush=True)
-    # The threads of a data set that was left half read can block a normal exit.
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    main()
+def answer(request: Table) -> Table:
+    if "sources" in request:
+        return copy_corpus(request)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(request.get("folder", scratch))
+        found = copy_tokenizer(request["tokenizer"], folder)
+        # Of a Hugging Face tokenizer's files, the others may name the place that it came from.
+        vocabulary = sorted(folder.glob("tokenizer.*")) or sorted(folder.glob("*vocab*"))
+        return {**found, "digest": files.key_of(list(map(files.sha256_of, vocabulary)))}

@@ -1,0 +1,69 @@
+"""A launch in words: a few lines for the terminal, and in full for a dry run and launch.txt."""
+
+from collections.abc import Sequence
+
+from rocm_jax_install.base import console
+from rocm_jax_install.base.redact import MASK
+from rocm_jax_install.base.text import format_size, plural
+from rocm_jax_install.cluster import preview
+from rocm_jax_install.cluster.session import Node
+from rocm_jax_install.cluster.variables import Settings
+from rocm_jax_install.training import ranks
+from rocm_jax_install.training.preparation import Preparation
+from rocm_jax_install.training.recipe import Recipe
+from rocm_jax_install.training.resuming import is_secret
+
+_DATA_OPTIONS = {
+    "hf": ("hf_path", "hf_name", "hf_data_dir", "hf_train_files"),
+    "grain": ("grain_train_files", "grain_train_mixture_config_path"),
+    "tfds": ("dataset_name", "dataset_path"),
+}
+
+
+def route(recipe: Recipe) -> str:
+    if recipe.why_direct:
+        return f"straight with MaxText ({recipe.why_direct})"
+    return f"through `primus-cli direct`, with {recipe.config.parent.name}/{recipe.config.name}"
+
+
+def _data(run: Preparation) -> str:
+    if not run.training.data:
+        values, kind = run.recipe.options, run.recipe.options["dataset_type"]
+        return " ".join(
+            [str(kind), *(f"{key}={values[key]}" for key in _DATA_OPTIONS.get(kind, ()) if values.get(key))]
+        )
+    names = ", ".join(run.training.data)
+    return (
+        f"{names} ({run.corpus.documents:,} documents, {format_size(run.corpus.size)})"
+        if run.corpus
+        else names
+    )
+
+
+def summary(run: Preparation) -> list[str]:
+    """Names the data and the checkpoints, and says what differs from what the user may expect."""
+    recipe, lines = run.recipe, [f"Data: {_data(run)}"]
+    if tokenizer := run.tokenizer:
+        lines.append(f"Tokenizer: {tokenizer.name} ({tokenizer.type}, {tokenizer.size:,} ids)")
+    if recipe.keeps_checkpoints:
+        period = recipe.options.get("checkpoint_period")
+        every = f"every {plural(period, 'step')}, " if isinstance(period, int) else ""
+        lines.append(f"Checkpoints: {every}in {recipe.checkpoints_place}")
+    if (step := run.survey().good) is not None:
+        lines.append(f"Resuming from the checkpoint of step {step}.")
+    if run.changes:
+        lines += ["Changed since the last launch:", *(f"  {change}" for change in run.changes)]
+    return [*lines, *recipe.notes]
+
+
+def in_full(run: Preparation, nodes: Sequence[Node], settings: Sequence[Settings]) -> str:
+    recipe = run.recipe
+    lines = [f"Model: {recipe.name}, {route(recipe)}", *summary(run)]
+    lines += [f"Warning: {each}" for each in run.warnings]
+    lines += ["", "Options, in a copy of that config:" if recipe.route == "primus" else "Options:"]
+    for key, choice in recipe.options.shown().items():
+        value = MASK if is_secret(key, choice.value) else choice.value
+        lines.append(f"  {ranks.argument(key, value):<48}  # {choice.source}")
+    command = ranks.command(recipe, run.generation, nodes[0], ["OPTIONS"])
+    launch = preview.describe(run.request, run.environ, run.generation.record(), nodes, settings, command)
+    return console.plain("\n".join([*lines, "", launch]))

@@ -1,0 +1,172 @@
+"""What we change in MaxText's training loop, so that it loses no work and keeps no NaN.
+
+Each patch names the function that it wraps and the parameters that it relies on, and these are checked.
+"""
+
+import functools
+import importlib
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Report = Callable[..., None]
+# How TensorStore and Orbax say that a file is missing or damaged. Orbax raises its own error from that one.
+_DAMAGE = re.compile(r"\b(DATA_LOSS|OUT_OF_RANGE|NOT_FOUND|FileNotFoundError|JSONDecodeError)\b")
+_CHECKPOINTING = "maxtext.common.checkpointing"
+
+
+class UnknownMaxText(Exception):
+    pass
+
+
+def wrap(module: str, name: str, parameters: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets a call of the original, as it was asked for, and its arguments by name."""
+    *classes, attribute = name.split(".")
+    try:
+        owner = functools.reduce(getattr, classes, importlib.import_module(module))
+        original = getattr(owner, attribute)
+    except (ModuleNotFoundError, AttributeError):
+        raise UnknownMaxText(f"{module}.{name}") from None
+    signature = inspect.signature(original)
+    if not set(parameters.split()) <= signature.parameters.keys():
+        raise UnknownMaxText(f"{module}.{name}({parameters.replace(' ', ', ')})")
+
+    @functools.wraps(original)
+    def wrapped(*arguments: object, **options: object) -> Any:
+        bound = signature.bind(*arguments, **options)
+        bound.apply_defaults()
+        return wrapper(functools.partial(original, *arguments, **options), bound.arguments)
+
+    setattr(owner, attribute, wrapped)
+
+
+@functools.cache
+def _search_for_nan() -> Any:
+    jax = importlib.import_module("jax")
+    return jax.jit(lambda arrays: sum(jax.numpy.any(jax.numpy.isnan(each)) for each in arrays))
+
+
+def has_nan(state: object) -> bool:
+    """An optimiser that is kept in the host's memory is left out."""
+    jax = importlib.import_module("jax")
+    arrays = [
+        leaf
+        for leaf in jax.tree.leaves(state)
+        if isinstance(leaf, jax.Array)
+        and jax.numpy.issubdtype(leaf.dtype, jax.numpy.floating)
+        and leaf.sharding.memory_kind != "pinned_host"
+    ]
+    return bool(_search_for_nan()(arrays))
+
+
+def never_save_nan(_job: Mapping[str, Any], report: Report) -> None:
+    """MaxText sees a NaN two steps late, by when it may have pruned every good checkpoint."""
+
+    def save(call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
+        if (given["force"] or given["checkpoint_manager"].should_save(given["step"])) and has_nan(
+            given["state"]
+        ):
+            report("nan-weights", int(given["step"]))
+            return False
+        return call()
+
+    wrap(_CHECKPOINTING, "save_checkpoint", "checkpoint_manager step state force", save)
+
+
+def report_bad_checkpoint(_job: Mapping[str, Any], report: Report) -> None:
+    def restore(call: Callable[[], Any], _given: Mapping[str, Any]) -> Any:
+        try:
+            restored, weights = call()
+        except Exception as error:
+            if _DAMAGE.search("".join(traceback.format_exception(error, limit=0))):
+                report("bad-checkpoint", "is damaged")
+            raise
+        if restored and has_nan(restored["items"]):
+            report("bad-checkpoint", "holds NaN")
+            sys.exit(1)
+        return restored, weights
+
+    wrap(_CHECKPOINTING, "load_state_if_possible", "", restore)
+
+
+def save_when_the_data_ends(job: Mapping[str, Any], _report: Report) -> None:
+    """A save needs every rank, and their shares end at different steps. So all stop with the first."""
+    last_step: dict[str, Any] = {}
+
+    def note(call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
+        last_step.update(given)
+        return call()
+
+    def load(call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
+        stop_training = sys.modules["maxtext.utils.exceptions"].StopTraining
+        batch, stop = None, None
+        try:
+            batch = call()
+        except stop_training as error:
+            stop = error
+        if job["ranks_share_data"]:
+            gather = importlib.import_module("jax.experimental.multihost_utils").process_allgather
+            if gather(stop is not None).any() and stop is None:
+                stop = stop_training("Another rank has stopped reading its data.")
+        if stop is None:
+            return batch
+        if manager := last_step.get("checkpoint_manager"):
+            checkpointing = sys.modules[_CHECKPOINTING]
+            checkpointing.maybe_save_checkpoint(**{**last_step, "step": None})
+            getattr(checkpointing, "wait_until_finished", lambda each: each.wait_until_finished())(manager)
+        raise stop
+
+    wrap(_CHECKPOINTING, "maybe_save_checkpoint", "checkpoint_manager step", note)
+    wrap("maxtext.common.data_loader", "DataLoader.load_next_batch_pre_sharding", "", load)
+
+
+def replay_data(_job: Mapping[str, Any], _report: Report) -> None:
+    """Only MaxText's Grain pipeline saves its place. The others must read past what was trained on."""
+
+    def set_up(call: Callable[[], Any], _given: Mapping[str, Any]) -> Any:
+        parts = call()
+        managers = [part for part in parts if hasattr(part, "latest_step")]
+        if not managers:
+            raise UnknownMaxText("checkpoint manager with latest_step, so its data cannot be resumed")
+        saved = managers[0].latest_step()
+        loader = next(part for part in parts if hasattr(part, "load_next_batch_pre_sharding"))
+        done = 0 if saved is None else saved + 1
+        for step in range(done):
+            if not step % 1000:
+                print(f"Reading past the batches that were trained on: {step} of {done}", flush=True)
+            loader.load_next_batch_pre_sharding()
+        return parts
+
+    wrap("maxtext.utils.train_utils", "setup_train_loop", "", set_up)
+
+
+def keep_metrics(_job: Mapping[str, Any], _report: Report) -> None:
+    """MaxText numbers an evaluation's batches from 0 as if they were steps, and step 0 empties the file."""
+
+    def write(call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
+        if given.get("metric_type") == "running_eval":
+            return given["self"].log_metrics(given["metrics"], given["step"], "running_eval")
+        return call()
+
+    wrap("maxtext.common.metric_logger", "MetricLogger.write_metrics", "metrics step", write)
+
+
+def apply(job: Mapping[str, Any], report: Report) -> None:
+    """Training on the wrong data is an error. A guard that does not fit this MaxText is a warning."""
+    if job["replays_data"]:
+        replay_data(job, report)
+    guards: dict[Callable[[Mapping[str, Any], Report], None], str] = {}
+    if job["keeps_checkpoints"]:
+        guards[never_save_nan] = "a checkpoint may hold NaN"
+        guards[report_bad_checkpoint] = "a damaged checkpoint ends the run"
+        guards[save_when_the_data_ends] = "nothing is saved when the data runs out"
+    if job["evaluates"]:
+        guards[keep_metrics] = "an evaluation may empty the metrics file"
+    for guard, risk in guards.items():
+        try:
+            guard(job, report)
+        except UnknownMaxText as missing:
+            report("warning", f"This MaxText has no {missing}, so {risk}.")

@@ -1,0 +1,2 @@
+class StopTraining(Exception):
+    """MaxText logs it, and exits with 0."""
