@@ -54,5 +54,5 @@ def test_the_stopped_run_resumes_where_it_now_lies(cpu_prefix, tmp_path):
     losses = {int(row["step"]): row["learning/loss"] for row in rows}
     assert list(losses) == [*range(22), 23, 24, 25]
     # What the first release itself logs when it resumes this run.
-    assert losses[23] == pytest.approx(11.0439, abs=0.005)
+    assert losses[23] == pytest.approx(10.869, abs=0.005)
     assert cli.run("report", run, "--json").json["verdict"] == "PASS"

@@ -24,12 +24,12 @@ def plan(stack, tmp_path):
 )
 def test_fp8_is_refused_on_gfx90a(plan, tmp_path, arguments):
     (tmp_path / "own.yml").write_text("base_config: base.yml\nquantization: fp8\n")
-    assert "gfx90a GPUs have no fp8" in plan("llama2-7b", *arguments, gpu="MI250X", expect=2).stderr
+    assert "no fp8 on gfx90a" in plan("llama2-7b", *arguments, gpu="MI250X", expect=2).stderr
 
 
 def test_bench_refuses_it_too(plan):
     done = plan("--model=llama2-7b", "--sweep=PRECISION=FP8", gpu="MI250X", command="bench", expect=2)
-    assert "gfx90a GPUs have no fp8" in done.stderr
+    assert "no fp8 on gfx90a" in done.stderr
 
 
 def test_gfx90a_trains_in_bf16_without_the_batches_of_larger_gpus(run, tmp_path):

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from rocm_jax_install.base import console, files
-from rocm_jax_install.base.errors import BadInput, Failure
+from rocm_jax_install.base.errors import BadInput, Failure, UnfitHost
 from rocm_jax_install.base.text import format_size, plural
 from rocm_jax_install.cluster import variables
 from rocm_jax_install.cluster.session import Job, Node, Session, grouped
 from rocm_jax_install.cluster.variables import Settings
+from rocm_jax_install.host import site_rocm
+from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.runs.checkpoints import saved_steps
 from rocm_jax_install.training import paths
 from rocm_jax_install.training.copies import Corpus, Tokenizer
@@ -43,6 +45,13 @@ def missing_files(recipe: Recipe, is_local: bool, resumes: bool) -> list[str]:
                 raise BadInput(f"{key}: there is no {os.path.abspath(path)}")
             warnings.append(f"{key}: there is no {path} here, so the nodes must have their own")
     return warnings
+
+
+def refuse_broken_rocm(record: Installed) -> None:
+    if (change := site_rocm.change_since(record)) and change.breaks_it:
+        raise UnfitHost(
+            change.message, hint=f"Make a generation for the one there now: {site_rocm.repair(record)}"
+        )
 
 
 def refuse_small_vocabulary(values: Mapping[str, Any], tokenizer: Tokenizer) -> None:

@@ -10,9 +10,8 @@ from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.training.defaults import PLAIN_EXPERTS, TE_ATTENTION
 from rocm_jax_install.training.layers import Layer, Options
 from rocm_jax_install.training.models import Model
+from rocm_jax_install.training.target import Target
 
-# TransformerEngine is not built for these.
-WITHOUT_TE = ("gfx90a",)
 # With XLA's autotuning off, their experts' fp8 products overflow (Primus, backends/maxtext/env_spec.py).
 _NEED_AUTOTUNING = ("deepseek2-16b", "qwen3-30b-a3b")
 
@@ -31,24 +30,20 @@ def avoid_missing_kernels(options: Options, has_te: bool) -> list[str]:
     return []
 
 
-def refuse_missing_kernels(options: Options, arch: str | None, has_te: bool) -> None:
+def refuse_missing_kernels(options: Options, target: Target, record: Installed) -> None:
     quantization = str(options.get("quantization"))
-    if "fp8" in quantization and arch in WITHOUT_TE:
+    if "fp8" in quantization and not target.has_fp8:
+        source = options.choices["quantization"].source
         raise BadInput(
-            f"{arch} GPUs have no fp8, which {options.choices['quantization'].source} asks for",
+            f"There is no fp8 on {target.arch} GPUs here, for quantization={quantization} (from {source})",
             hint="Train in bf16: --precision bf16, and no quantization.",
         )
-    for key, needs_te in (
-        ("attention", options.get("attention") == TE_ATTENTION),
-        ("quantization", quantization.startswith("te_")),
-    ):
-        if needs_te and not has_te:
-            summary = f"{key}={options[key]} needs TransformerEngine"
-            if arch in WITHOUT_TE:
-                raise BadInput(f"{summary}, which is not built for {arch}", hint=f"Leave {key} out.")
-            raise BadInput(
-                f"{summary}, which is not installed", hint="Run the `te` stage: rocm-jax-install te"
-            )
+    key = "quantization" if quantization.startswith("te_") else "attention"
+    if not target.has_te and (key == "quantization" or options.get(key) == TE_ATTENTION):
+        summary = f"{key}={options[key]} needs TransformerEngine"
+        if "te" in record.stages or target.arch == "gfx90a":
+            raise BadInput(f"{summary}, which is not built for {target.arch}", hint=f"Leave {key} out.")
+        raise BadInput(f"{summary}, which is not installed", hint="Run the `te` stage: rocm-jax-install te")
 
 
 def single_xla_flags(settings: Settings) -> list[str]:

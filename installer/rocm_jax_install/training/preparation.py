@@ -73,6 +73,8 @@ class Preparation:
     def check(self, node: Node) -> Mapping[str, Any]:
         """Refuse, or add to the warnings. Returns MaxText's options, as far as they are known."""
         recipe, is_local = self.recipe, self.request.is_local
+        if is_local:
+            checks.refuse_broken_rocm(self.generation.record())
         self._check_checkpoints()
         warnings = checks.missing_files(recipe, is_local, self.training.resumes)
         resolved = None

@@ -7,10 +7,8 @@ from typing import Any
 
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.redact import secret_values
-from rocm_jax_install.cluster import variables
 from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.cluster.variables import Settings
-from rocm_jax_install.host import gpu_models
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.runs.folder import EVALUATION_DATA, TRAINING_DATA, RunFolder
 from rocm_jax_install.runs.records import Command, RunRecord
@@ -20,6 +18,7 @@ from rocm_jax_install.training.copies import Tokenizer
 from rocm_jax_install.training.defaults import tiny_options as tiny_options
 from rocm_jax_install.training.layers import INHERITED, USERS, Layer, Options
 from rocm_jax_install.training.models import Model
+from rocm_jax_install.training.target import Target, find_target
 
 _PRIMUS_GPUS = 8
 _REMEMBERED = "remembered from an earlier launch"
@@ -57,18 +56,6 @@ class Training:
     # The launch whose options this one takes up, and whether it left checkpoints to go on from.
     earlier: RunRecord | None = None
     resumes: bool = False
-
-
-@dataclass(frozen=True)
-class Target:
-    """What the ranks run on. `gpu` is None until the nodes are known."""
-
-    gpu: str | None
-    arch: str | None
-    on_cpu: bool
-    has_te: bool
-    is_one_node: bool
-    devices_per_node: int | None
 
 
 @dataclass(frozen=True)
@@ -179,7 +166,7 @@ def build(
     model = named or models.catalogue(generation).get(stated) or Model(stated)
     _add_preset(options, model, models.maxtext_configs(generation))
 
-    target = _target(record, node, settings, named, precision)
+    target = find_target(record, node, settings, named, precision)
     experiment = named.primus_config(target.gpu, target.arch, precision) if named else None
     why_direct, dropped = _why_direct(record, training, named, experiment), list[str]()
     if why_direct:
@@ -204,7 +191,7 @@ def build(
     on_gpus = not target.on_cpu and options.get("hardware") != "cpu"
     if on_gpus:
         notes += known_failures.avoid_missing_kernels(options, target.has_te)
-        known_failures.refuse_missing_kernels(options, target.arch, target.has_te)
+        known_failures.refuse_missing_kernels(options, target, record)
     shape_keys = sorted(options.passed().keys() & {*model.shape(), *defaults.TINY_SHAPE})
     if shape_keys:
         options.add(Layer.FLAG, "options that change the model's shape", {"override_model_config": True})
@@ -264,27 +251,6 @@ def _add_preset(options: Options, model: Model, shipped: Path) -> None:
             options.drop(key)
         else:
             options.restate(key, options[key])
-
-
-def _target(
-    record: Installed, node: Node, settings: Settings, named: Model | None, precision: str | None
-) -> Target:
-    on_cpu = record.platform == "cpu"
-    gpus = [] if on_cpu else variables.gpus_of(node, settings)
-    gpu: str | None
-    arch: str | None
-    if gpus:
-        gpu, arch = gpus[0].model, gpus[0].arch
-    else:
-        # Any GPU that the prefix is for may be theirs, so nothing is refused that one of them could run.
-        archs = sorted(record.arch, key=known_failures.WITHOUT_TE.count)
-        known = (each for arch in archs for each in gpu_models.MODELS if each.arch == arch)
-        tuned = [
-            each.arch for each in known if named and named.primus_config(each.name, each.arch, precision)
-        ]
-        gpu, arch = None, next(iter(tuned or archs), None)
-    has_te = "te" in record.stages and arch not in known_failures.WITHOUT_TE
-    return Target(gpu, arch, on_cpu, has_te, settings["NNODES"].value == "1", devices_per_node(settings))
 
 
 def _why_direct(
@@ -403,9 +369,3 @@ def _add_long_run(options: Options, training: Training, target: Target, is_direc
         raise BadInput("--restarts needs checkpoints, and enable_checkpointing is off")
     if target.is_one_node and (target.on_cpu or (is_direct and not options.get("enable_autocheckpoint"))):
         options.add(Layer.DEFAULT, "one node", {"skip_jax_distributed_system": True})
-
-
-def devices_per_node(settings: Settings) -> int | None:
-    """None where only the node can tell."""
-    count = settings["GPUS_PER_NODE"].value if "GPUS_PER_NODE" in settings else ""
-    return int(count) if count.isdecimal() else None

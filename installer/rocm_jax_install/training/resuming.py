@@ -10,6 +10,7 @@ from typing import Any
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.redact import is_secret_name, redact
+from rocm_jax_install.host import site_rocm
 from rocm_jax_install.runs import checkpoints
 from rocm_jax_install.runs.folder import RunFolder
 from rocm_jax_install.runs.records import Command, RunRecord
@@ -53,10 +54,12 @@ def generation_for(record: RunRecord, active: Generation) -> Generation:
     used = Generation(Path(record.generation))
     if used == active:
         return active
-    if used.complete:
+    change = site_rocm.change_since(used.record()) if used.complete else None
+    if used.complete and not (change and change.breaks_it):
         console.say(f"This run stays on the generation that it began with, {used.path}.")
         return used
-    console.warn(f"This run began with {used.path}, which is gone. It goes on with {active.path}.")
+    loss = "whose ROCm has been replaced" if change else "which is gone"
+    console.warn(f"This run began with {used.path}, {loss}. It goes on with {active.path}.")
     return active
 
 

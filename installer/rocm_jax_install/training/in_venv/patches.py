@@ -14,7 +14,9 @@ from typing import Any
 
 Report = Callable[..., None]
 # How TensorStore and Orbax say that a file is missing or damaged. Orbax raises its own error from that one.
-_DAMAGE = re.compile(r"\b(DATA_LOSS|OUT_OF_RANGE|NOT_FOUND|FileNotFoundError|JSONDecodeError)\b")
+_DAMAGE = re.compile(
+    "DATA_LOSS|OUT_OF_RANGE|NOT_FOUND|FAILED_PRECONDITION: Error reading|FileNotFoundError|JSONDecodeError"
+)
 _CHECKPOINTING = "maxtext.common.checkpointing"
 
 
