@@ -133,7 +133,7 @@ def main(prefix, steps=200, folder=None):
         print(f"\n{len(got)} of {steps} steps logged, {again} done twice. Largest gap in loss: {gap:.2g}.")
         print(f"Each rank ends at the same place in the data: {same_places}.")
         endings = [each["ending"] for each in rough.attempts]
-        as_planned = endings == ["time-limit", "failed", "node-lost", "finished"] and len(calm.attempts) == 1
+        as_planned = endings == ["time-limit", "killed", "node-lost", "finished"] and len(calm.attempts) == 1
         # When it is told to stop, MaxText trains one more step and saves it, but does not log its loss.
         complete = {*got, rough.attempts[1]["resumed_from"]} == set(range(steps))
         return 0 if as_planned and complete and gap < 1e-4 and same_places else 1

@@ -16,7 +16,7 @@ import pytest
 
 import cli
 import users
-from clusters import without_network
+from clusters import Lab, without_network
 from sites import Running, wait_for
 
 pytestmark = pytest.mark.xdist_group("cpu")
@@ -183,6 +183,47 @@ def test_a_tokenizers_type_comes_from_its_contents(prepare, cpu_prefix, tmp_path
 def losses(folder):
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return {int(row["step"]): row["learning/loss"] for row in rows if "learning/loss" in row}
+
+
+def test_two_nodes_save_when_one_runs_out_of_data_and_the_run_keeps_to_that_data(cpu_prefix, tmp_path):
+    source, run = tmp_path / "a.jsonl", tmp_path / "run"
+    rows = [
+        json.dumps({"text": f"{number} " + "word " * (500 if number == 0 else 50)}) for number in range(16)
+    ]
+    source.write_text("\n".join(rows))
+    words = ["llama2-7b", "--tiny", "--data", source, "--eval-data", source, "--tokenizer=tokenizer.llama2"]
+    words += [
+        "steps=100",
+        "eval_interval=3",
+        "--prefix",
+        cpu_prefix,
+        "--output",
+        run,
+        "--no-validate",
+        "--json",
+    ]
+    with Lab(tmp_path) as lab:
+        result = lab.run("train", *words, *lab.engines["ssh"], expect=1).json
+        last = result["last_step"]["step"]
+        assert (result["ending"], result["checkpoint"]) == ("out-of-data", last) and 3 < last < 25
+        assert list(losses(run)) == list(range(last + 1))
+        assert any("Another rank has stopped reading" in log.read_text() for log in run.glob("rank-*.log"))
+
+        def resume(*arguments, **options):
+            return lab.run("train", "--output", run, "--dry-run", "--no-validate", *arguments, **options)
+
+        assert "\nNodes: node[1-2]\n" in resume().stdout
+        assert "nodes: 2 then, 1 now" in resume("llama2-7b", expect=2).stderr
+        assert "packing: true then, false now" in resume("packing=false", expect=2).stderr
+        resume("--data", shutil.copy(source, tmp_path / "same.jsonl"))
+        source.write_text("\n".join(reversed(rows)))
+        assert "goes on with the copy that it began with" in resume().stderr
+        other = shutil.copy(source, tmp_path / "other.jsonl")
+        assert "is not what this run began with" in resume("--data", other, expect=2).stderr
+        shutil.rmtree(run / "corpus")
+        assert "gone or damaged, and its source has changed" in resume(expect=2).stderr
+        source.write_text("\n".join(rows))
+        assert f"Resuming from the checkpoint of step {last}." in resume().stdout
 
 
 @pytest.mark.slow

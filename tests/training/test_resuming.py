@@ -131,7 +131,7 @@ def test_a_failed_save_fails_the_run(run, full_at, good):
     done = run(
         "enable_checkpointing=true", "checkpoint_period=2", "steps=12", f"disk_full_at={full_at}", expect=1
     )
-    assert f"The last good checkpoint is of step {good}." in done.stderr
+    assert f"The last good checkpoint is of step {good}. The steps after it, up to" in done.stderr
     assert [(each["ending"], each["saved"]) for each in run.attempts] == [("save-failed", False)]
 
 

@@ -46,8 +46,6 @@ def train(run: Preparation, on_line: OnLine | None = None) -> Result:
     if good is not None and planned and good + 1 >= planned:
         result = Result()
     else:
-        if run.training.resumes and run.recipe.checkpoints:
-            marks.keep_for_run(run.generation, run.folder.record_file, run.recipe.checkpoints)
         try:
             result = _attempts(run, on_line)
         except Interrupted:
@@ -165,4 +163,8 @@ def _way_on(run: Preparation) -> str:
     again = f"rocm-jax-install train --output {shlex.quote(str(run.folder.path))}"
     if (checkpoint := run.survey().good) is None:
         return f"There is no good checkpoint here. To try again: {again}"
-    return f"The last good checkpoint is of step {checkpoint}. To go on from it: {again}"
+    lost = ""
+    for latest in run.folder.attempts()[-1:]:
+        if latest.saved is False and latest.diverged_at is None:
+            lost = f" The steps after it, up to {latest.last_step}, are not saved."
+    return f"The last good checkpoint is of step {checkpoint}.{lost} To go on from it: {again}"
