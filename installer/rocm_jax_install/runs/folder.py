@@ -159,8 +159,11 @@ class RunFolder:
             strangers = [place.parent if place.parent.is_file() else place]
         elif record is None:
             strangers = [place] if place.exists() and any(place.iterdir()) else []
+        elif record.files is None:
+            sealed = (place / COPY_RECORD).stat().st_mtime
+            strangers = [place / file for file in _sizes(place) if (place / file).stat().st_mtime > sealed]
         else:
-            strangers = [place / file for file in _sizes(place) if record.files and file not in record.files]
+            strangers = [place / file for file in _sizes(place) if file not in record.files]
         if strangers:
             raise BadInput(f"The run would replace {strangers[0]}, which it did not make", hint=_ELSEWHERE)
 
