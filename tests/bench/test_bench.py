@@ -83,7 +83,7 @@ def test_real_maxtext_passes_honest_thresholds_and_fails_impossible_ones(cpu_pre
 @pytest.fixture(scope="module")
 def stack(world, tmp_path_factory):
     with Server(world) as server, Site(world, server, tmp_path_factory.mktemp("bench")) as site:
-        site.install("maxtext", "jax", "--no-verify", arch="gfx942,gfx950")
+        site.install("maxtext", "jax", "te", "--no-verify", arch="gfx942,gfx950")
         yield site
 
 
@@ -220,6 +220,19 @@ def test_fp8_in_a_config_is_the_nodes_own_format(bench, tmp_path, gpu, quantizat
     config = write_config(tmp_path, {"PRECISION=FP8": {}}, options={"quantization": ""})
     bench.result(config, wrapper=with_gpus(tmp_path, gpu))
     assert bench.options("quantization") == [(quantization,)]
+
+
+@slow
+def test_gfx90a_trains_in_bf16_and_fp8_is_refused_before_anything_runs(bench, tmp_path):
+    wrapper = with_gpus(tmp_path, "MI250X")
+    model = ("--model", "llama2-7b", "--sweep", "PRECISION=BF16")
+    named = write_config(tmp_path, {"a": {}, "b": {"quantization": "nanoo_fp8"}})
+    for arguments in ((*model, "--sweep", "PRECISION=FP8"), (named,)):
+        assert "gfx90a" in bench(*arguments, "--out", bench.out, wrapper=wrapper, expect=2).stderr
+    assert not bench.calls and not bench.out.exists()
+    result = bench.result(*model, wrapper=wrapper)
+    assert result["gpu"] == "MI250X"
+    assert result["metrics"]["steady.peak_utilisation_pct"] == pytest.approx(100 * 523 / 191.5)
 
 
 @slow

@@ -131,7 +131,7 @@ def test_all_four_commands_agree(name, cpu_prefix, cpu_python, tmp_path):
             setting["wrapper"] = with_full_disk(tmp_path / "full")
         elif name == "out of data":
             subprocess.run([cpu_python, "-Bc", PARQUET], cwd=tmp_path, check=True)
-        words = ["train", "llama2-7b", *options, "--output", train]
+        words = ["train", "llama2-7b", "--no-validate", *options, "--output", train]
         train_code = bring_to(ending, words, train, **setting)
         words = ["bench", "--model=llama2-7b", "--no-smoke", *options, "--out", bench]
         bench_code = bring_to(ending, words, bench / "runs/sweep-default", **setting)
@@ -139,8 +139,7 @@ def test_all_four_commands_agree(name, cpu_prefix, cpu_python, tmp_path):
     code = 0 if ending.status == "passed" else 130 if ending.signal == signal.SIGINT else 1
     assert (train_code, bench_code) == (code, code)
     assert json.loads((bench / "result.json").read_text())["verdict"] == VERDICTS[ending.status]
-    for run in (train, bench / "runs/sweep-default"):
-        assert json.loads((run / "attempts.json").read_text())["attempts"][-1]["ending"] == ending.recorded
+    assert cli.run("explain", train, "--json", expect=None).json["ending"] == ending.recorded
     moved = train.rename(tmp_path / "moved")
     assert [said_of(path) for path in (moved, moved / "rank-0.log", bench / "runs/sweep-default")] == [
         ending.status

@@ -98,6 +98,12 @@ def test_how_a_run_ends_decides(verdict, ending, status, first, retry_helps):
     assert (found.reason is None) == (status == "passed")
 
 
+def test_a_last_save_that_fails_fails_the_run(verdict):
+    stopped = "Training stopped: Checkpointing failed. Error writing local file: No space left on device"
+    found = verdict(*START, *steps(9), stopped, *steps(9, 10))
+    assert (found.status, ids(found.findings)) == ("failed", ["disk-full"])
+
+
 def test_an_unknown_error_at_start_up_will_come_again(verdict):
     assert not verdict(*START, *TRACEBACK, "KeyError: 1", "srun: error: a: task 1: Killed").retry_helps
 

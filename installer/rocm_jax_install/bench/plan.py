@@ -85,7 +85,7 @@ class Plan:
         return Path(self.suite.root.paths.get("log_dir", "")).expanduser().absolute()
 
 
-def make(request: Request, generation: Generation, env: Mapping[str, str]) -> Plan:
+def make(request: Request, generation: Generation, environ: Mapping[str, str]) -> Plan:
     suite = _from_config(request) if request.config else _from_model(request, generation)
     rules, notes = suite.rules, []
     if suite.ignored:
@@ -124,7 +124,7 @@ def make(request: Request, generation: Generation, env: Mapping[str, str]) -> Pl
 
     every = [{**options_of(sweep, {}), **request.overrides} for sweep in suite.selected]
     real_data = [each for each in every if str(each.get("dataset_type", "synthetic")).lower() != "synthetic"]
-    variables = {**(_hugging_face(suite, env) if real_data else {}), **suite.variables}
+    variables = {**(_hugging_face(suite, environ) if real_data else {}), **suite.variables}
     tokenizer_folders = sorted(
         {str(each["tokenizer_path"]) for each in real_data if each.get("tokenizer_path")}
     )
@@ -216,13 +216,13 @@ def _nodes(suite: Suite, request: Request, notes: list[str]) -> Nodes:
     return nodes
 
 
-def _hugging_face(suite: Suite, env: Mapping[str, str]) -> dict[str, str]:
+def _hugging_face(suite: Suite, environ: Mapping[str, str]) -> dict[str, str]:
     variables = {"HF_HOME": suite.root.paths["models_dir"]} if suite.root.paths.get("models_dir") else {}
     token_file = Path(os.path.expanduser(suite.root.paths.get("hf_token_file", "")))
     if token_file.is_file():
         variables["HF_TOKEN"] = read_text(token_file).strip()
-    elif not env.get("HF_TOKEN") and env.get("MAD_SECRETS_HFTOKEN"):
-        variables["HF_TOKEN"] = env["MAD_SECRETS_HFTOKEN"]
+    elif not environ.get("HF_TOKEN") and environ.get("MAD_SECRETS_HFTOKEN"):
+        variables["HF_TOKEN"] = environ["MAD_SECRETS_HFTOKEN"]
     return variables
 
 

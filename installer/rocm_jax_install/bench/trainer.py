@@ -49,7 +49,7 @@ class Finished(Versioned):
 class Trainer:
     plan: Plan
     generation: Generation
-    env: Mapping[str, str]
+    environ: Mapping[str, str]
     folder: Path
     # Closing it gives the nodes back.
     allocation: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
@@ -57,7 +57,7 @@ class Trainer:
     @functools.cached_property
     def launcher(self) -> Launcher:
         """The nodes, allocated at first use. A bench queues once, and measures one set of nodes."""
-        return self.allocation.enter_context(launcher_for(self.plan.nodes, self.env).allocate())
+        return self.allocation.enter_context(launcher_for(self.plan.nodes, self.environ).allocate())
 
     def train(self, planned: Launch, extra: Mapping[str, object] | None = None) -> Run:
         """One attempt, in a new folder. Raises `Failure` if the ranks could not be started."""
@@ -122,7 +122,7 @@ class Trainer:
     def _inherited(self, planned: Launch) -> dict[str, str]:
         variables = {
             name: files.key_of(value)
-            for name, value in self.env.items()
+            for name, value in self.environ.items()
             if name.startswith(OF_THE_STACK) and not name.startswith(_INCIDENTAL) and not is_secret_name(name)
         }
         model, config, _ = recipe.subject(self.generation, planned.training)

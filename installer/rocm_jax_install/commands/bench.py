@@ -75,12 +75,12 @@ def command(words: tuple[str, ...], **options: Any) -> int:
 
     config, overrides = _split(words, options["model"])
     prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)
-    generation, env, out = prefix.require_active(), user_variables(), options["out"]
+    generation, environ, out = prefix.require_active(), user_variables(), options["out"]
     _options.mark_in_use(generation)
     nodes = _nodes.for_generation(nodes, generation)
     flags = {name: options[name] for name in ("tiny", "direct", "smoke", "checkpoint", "hang_timeout")}
     request = plans.Request(config, options["model"], options["sweep"], overrides, nodes, **flags)
-    plan = plans.make(request, generation, env)
+    plan = plans.make(request, generation, environ)
     limits = cvs_config.choose_thresholds(
         options["thresholds"], plan.suite, recording=bool(options["record"])
     )
@@ -94,7 +94,8 @@ def command(words: tuple[str, ...], **options: Any) -> int:
     unused = plan.log_dir / f"{folder.name_for(plan.suite.model)}-TIME"
     shown = unused if options["resume"] else out or unused
     launches = {
-        each.name: launch.describe(generation, each.within(shown), plan.nodes, env) for each in plan.launches
+        each.name: launch.describe(generation, each.within(shown), plan.nodes, environ)
+        for each in plan.launches
     }
     if options["sbatch"]:
         console.emit(_nodes.batch_script(plan.nodes, prefix.path, options, list(words)))
@@ -106,7 +107,7 @@ def command(words: tuple[str, ...], **options: Any) -> int:
     choose_folder = folder.to_resume if options["resume"] else folder.create
     out = choose_folder(out, plan.log_dir, plan.suite.model)
     with lock.held(out / ".lock"):
-        result = Bench(Trainer(plan, generation, env, out), limits, wanted).run()
+        result = Bench(Trainer(plan, generation, environ, out), limits, wanted).run()
     return conclude(result, out, wanted, options["as_json"])
 
 

@@ -88,7 +88,7 @@ def _survived(seen: Sighting, scan: Scan, started: bool) -> bool:
     if seen.signature.lasting or seen.signature.role == "warning":
         return False
     last, planned = scan.last_step, scan.planned_steps
-    finished = bool(last and planned and last.step >= planned - 1)
+    finished = bool(last and planned and last.step >= planned - 1) and not scan.last_line_of("save-failed")
     if seen.signature.lead or seen.only_warned:
         return started or finished or scan.ends_in_progress or scan.trained_after(seen.moment, seen.ranks)
     # MaxText logs each step one step late, so one more line can follow what ended the run.

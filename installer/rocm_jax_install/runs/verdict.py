@@ -132,7 +132,7 @@ def _reason_for_fault(record: Attempt, findings: Sequence[LogFinding], progress:
     cause = next((each.title for each in _faults(findings) if each.known), None)
     if cause is None or record.ending in _FROM_OUTSIDE:
         return f"{reason}, {progress}"
-    return reason if cause in reason else f"{reason}: {cause}"
+    return reason if cause in reason else f"{reason.rstrip(':')}: {cause}"
 
 
 def _describe(finding: LogFinding) -> str:
