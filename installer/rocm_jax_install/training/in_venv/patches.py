@@ -9,6 +9,7 @@ import inspect
 import re
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -96,15 +97,16 @@ def report_bad_checkpoint(_job: Mapping[str, Any], report: Report) -> None:
 
 def save_when_the_data_ends(job: Mapping[str, Any], _report: Report) -> None:
     """A save needs every rank, and their shares end at different steps. So all stop with the first."""
-    last_step: dict[str, Any] = {}
+    # By loader, and gone with it: Grain's iterators fail to close if they live until Python exits.
+    last_steps = weakref.WeakKeyDictionary[object, Mapping[str, Any]]()
 
     def note(call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
-        last_step.update(given)
+        last_steps.update(dict.fromkeys(last_steps, given))
         return call()
 
     def load(call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
         stop_training = sys.modules["maxtext.utils.exceptions"].StopTraining
-        batch, stop = None, None
+        last_step, batch, stop = last_steps.setdefault(given["self"], {}), None, None
         try:
             batch = call()
         except stop_training as error:
