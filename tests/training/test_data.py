@@ -226,6 +226,17 @@ def test_two_nodes_save_when_one_runs_out_of_data_and_the_run_keeps_to_that_data
         assert f"Resuming from the checkpoint of step {last}." in resume().stdout
 
 
+def test_with_workers_a_run_goes_on_into_its_next_epoch(cpu_prefix, tmp_path):
+    """On GPUs, Grain reads in worker processes."""
+    (tmp_path / "a.jsonl").write_text(ROWS * 8)
+    words = ["--output", tmp_path / "run", "--no-validate", "--json"]
+    first = ["llama2-7b", "--tiny", "--data=a.jsonl", "--tokenizer=tokenizer.llama2", "grain_worker_count=1"]
+    ended = cli.run("train", *first, "steps=20", "--prefix", cpu_prefix, *words, cwd=tmp_path, expect=1).json
+    assert (ended["ending"], ended["checkpoint"]) == ("out-of-data", ended["last_step"]["step"])
+    resumed = cli.run("train", "num_epoch=9", *words).json
+    assert (resumed["resumed_from"], resumed["checkpoint"]) == (ended["checkpoint"], 19)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "data",

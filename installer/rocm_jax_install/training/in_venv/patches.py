@@ -127,6 +127,20 @@ def save_when_the_data_ends(job: Mapping[str, Any], _report: Report) -> None:
     wrap("maxtext.common.data_loader", "DataLoader.load_next_batch_pre_sharding", "", load)
 
 
+def wake_exhausted_workers(_job: Mapping[str, Any], _report: Report) -> None:
+    """Grain's state marks a worker whose data ended, which then stays idle even if num_epoch is raised."""
+
+    def restore(call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
+        restored, weights = call()
+        iterator: Any = getattr(given["data_iterator"], "local_iterator", None)
+        state = iterator.get_state() if restored and hasattr(iterator, "get_state") else None
+        if isinstance(state, dict) and any(state.get("exhausted", ())):
+            iterator.set_state({**state, "exhausted": [0 for _ in state["exhausted"]]})
+        return restored, weights
+
+    wrap(_CHECKPOINTING, "load_state_if_possible", "data_iterator", restore)
+
+
 def replay_data(_job: Mapping[str, Any], _report: Report) -> None:
     """Only MaxText's Grain pipeline saves its place. The others must read past what was trained on."""
 
@@ -167,6 +181,8 @@ def apply(job: Mapping[str, Any], report: Report) -> None:
         guards[never_save_nan] = "a checkpoint may hold NaN"
         guards[report_bad_checkpoint] = "a damaged checkpoint ends the run"
         guards[save_when_the_data_ends] = "nothing is saved when the data runs out"
+    if job["keeps_checkpoints"] and not job["replays_data"]:
+        guards[wake_exhausted_workers] = "a run whose data has ended may not go on"
     if job["evaluates"]:
         guards[keep_metrics] = "an evaluation may empty the metrics file"
     for guard, risk in guards.items():

@@ -58,7 +58,7 @@ class CheckpointManager:
             shutil.rmtree(self.directory / str(self.steps.pop(0)))
 
 
-def load_state_if_possible(checkpoint_manager):
+def load_state_if_possible(checkpoint_manager, data_iterator=None):
     if not checkpoint_manager or not checkpoint_manager.steps:
         return None, None
     step = checkpoint_manager.steps[-1]
