@@ -92,6 +92,7 @@ def test_amds_releases_point_to_it(site):
 def test_a_modules_rocm_is_used_as_it_is_and_followed_through_an_upgrade(site):
     first, link = put_rocm(site, "rocm-7.2.0", "7.2.0"), site.folder / "apps/rocm"
     link.symlink_to(first.name)
+    (first / "leads-nowhere").symlink_to("/none")
     before = snapshot(first)
     install(site, "jax", rocm=link)
     checks = {each["name"]: each for each in site.record["verification"]["checks"]}
@@ -170,6 +171,27 @@ def test_transformer_engine_is_built_for_the_gpus_that_it_supports_and_bundled(s
         assert refusal in node.run("all", "--bundle", bundle, "--rocm", another, expect=3).stderr
     node.run("all", "--bundle", bundle, env={"ROCM_PATH": moved})
     assert node.python(origin) == "source gfx942"
+
+
+def test_a_rocm_in_a_folder_of_other_software_brings_only_its_own_files(site):
+    rocm = put_rocm(site, "view", "7.2.0")
+    shutil.rmtree(rocm / ".info")
+    (rocm / "lib/librocm-core.so.1.0.70204").touch()
+    for name in ("bin/python3", "lib/libz.so.1", "include/zlib.h"):
+        (rocm / name).touch()
+    install(site, "jax", rocm=rocm)
+    assert site.record["components"]["rocm"]["version"] == "7.2.4"
+    site.assert_works()
+    linked = {str(path.relative_to(site.generation / "rocm")) for path in site.generation.glob("rocm/*/*")}
+    assert {"bin/hipcc", "lib/cmake", "lib/librccl.so.1"} < linked
+    assert not {"bin/python3", "lib/libz.so.1", "include/zlib.h"} & linked
+
+
+def test_a_folder_of_links_stands_for_the_rocm_that_they_lead_to(site):
+    rocm, links = put_rocm(site, "core-7.14", "7.14.0"), site.folder / "apps"
+    (links / "lib").symlink_to(rocm / "lib")
+    notes = install(site, "jax", "--dry-run", "--json", rocm=links).json["notes"]
+    assert f"in {rocm}," in notes[0]["text"]
 
 
 def test_a_manifest_may_have_keys_for_one_rocm(site, unlocked):

@@ -23,7 +23,7 @@ _BITCODE = (
     "lib/llvm*/lib/clang/*/amdgcn/bitcode",
 )
 # ROCm's own programs, headers and data, in a folder that it shares with other software.
-_OWN_NAME = re.compile(r"hip|roc(?!k)|rccl|hsa|amd(_|-smi|clang|flang|gpu-arch|lld|llvm)|miopen")
+_OWN_NAME = re.compile(r"hip|roc(?!k)|rccl|hsa|amd(_|-smi|clang|flang|gpu-arch|lld|llvm)|AMDDevice|miopen")
 # RCCL opens it by this name, which Debian ships only with the headers.
 _HSA_RUNTIME = "libhsa-runtime64.so"
 
@@ -84,13 +84,16 @@ class SiteRocm:
             compilers += [folder for folder in bitcode.parents if folder.name.startswith("llvm")]
         if llvm := next((folder for folder in compilers if (folder / "bin").is_dir()), None):
             places.setdefault("llvm", llvm)
-        return places
+        return {place: path for place, path in places.items() if os.path.exists(path)}
 
     def _own_files(self) -> dict[str, Path]:
         places = {f"lib/{path.name}": path for path in self._library_files}
         if runtime := places.get(f"lib/{_HSA_RUNTIME}.1"):
             places.setdefault(f"lib/{_HSA_RUNTIME}", runtime)
         folders = {name: self.root / name for name in ("bin", "include", "share")} | {"lib": self.libraries}
+        # CMake's files find ROCm by counting folders upwards. Under /usr, CMake needs no help.
+        if self.libraries == self.root / "lib":
+            folders["lib/cmake"] = self.libraries / "cmake"
         for name, folder in folders.items():
             for path in folder.glob("*"):
                 if _OWN_NAME.match(path.name):
@@ -107,7 +110,7 @@ def _newest(paths: Iterable[Path]) -> Path | None:
 
 
 def _read(path: Path) -> str:
-    return path.read_text(errors="replace") if path.is_file() else ""
+    return path.read_text("utf-8-sig", errors="replace") if path.is_file() else ""
 
 
 def _version(root: Path, libraries: Path) -> str | None:
@@ -125,6 +128,9 @@ def find(place: str) -> SiteRocm | None:
     """None unless the folder has a HIP runtime and says which version it is."""
     root = Path(os.path.realpath(place))
     try:
+        # A folder that only links to the parts of a ROCm stands for that ROCm.
+        if ((root / "lib").resolve().parent / ".info/version").exists():
+            root = (root / "lib").resolve().parent
         for libraries in (root / name for name in _LIBRARY_FOLDERS):
             has_runtime = any(path.exists() for path in libraries.glob(_HIP_RUNTIME))
             if has_runtime and (version := _version(root, libraries)):
