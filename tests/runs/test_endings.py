@@ -15,7 +15,6 @@ import cli
 from clusters import Lab, launcher_of
 from sites import Running
 
-pytestmark = pytest.mark.xdist_group("cpu")
 VERDICTS = {"passed": "PASS", "failed": "FAIL", "unfinished": "INCOMPLETE"}
 ENDLESS = ("steps=1000000",)
 SAVING = ("enable_checkpointing=true", "enable_autocheckpoint=true", "checkpoint_period=500000")
