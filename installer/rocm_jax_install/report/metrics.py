@@ -107,15 +107,20 @@ def compute(history: History, rules: Rules, hardware: Hardware) -> Metrics:
 
 def with_speed(steps: Steps) -> Steps:
     """The steps that report a throughput, which CVS calls timed."""
-    return steps[~(np.isnan(steps["tflops"]) & np.isnan(steps["tokens"]))]
+    return _where(steps, ~(np.isnan(steps["tflops"]) & np.isnan(steps["tokens"])))
 
 
 def with_loss(steps: Steps) -> Steps:
-    return steps[np.isfinite(steps["loss"])]
+    return _where(steps, np.isfinite(steps["loss"]))
 
 
 def _finite(values: Steps) -> Steps:
-    return values[np.isfinite(values)]
+    return _where(values, np.isfinite(values))
+
+
+def _where(rows: Steps, wanted: Steps) -> Steps:
+    """Usually all are wanted, and a copy of a long run's steps is large."""
+    return rows if wanted.all() else rows[wanted]
 
 
 def _mean(values: Steps) -> float:

@@ -73,7 +73,7 @@ def read_history(run: Run, on_block: Callable[[AttemptLogs, bytes], None]) -> Hi
         evaluations += [each for each in log.evaluations if (each.step or 0) < next_start]
         if log.not_finite and (log.not_finite.step or 0) < next_start:
             not_finite = not_finite or log.not_finite
-    steps = np.concatenate([each.kept for each in attempts])
+    steps = np.concatenate([each.kept for each in attempts]) if attempts[1:] else attempts[0].kept
     return History(steps, evaluations, attempts, not_finite, logged[-1].remarks())
 
 
