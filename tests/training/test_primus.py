@@ -44,6 +44,8 @@ def install(site, release):
     shutil.rmtree(site.generation / CONFIGS)
     for name, options in EXPERIMENTS.items():
         config = {"exp_name": name, "env": {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.96"}}
+        if release == "v26.10":
+            config["env"]["XLA_FLAGS_APPEND"] = "--xla_the_recipes=1 --xla_dump_to=/recipe"
         config["modules"] = {"pre_trainer": {"overrides": {"steps": 2, **options}}}
         (site.generation / CONFIGS / name).parent.mkdir(parents=True, exist_ok=True)
         (site.generation / CONFIGS / f"{name}-pretrain.yaml").write_text(yaml.safe_dump(config))
@@ -99,6 +101,7 @@ def test_single_flags_go_on_top_of_primuss_tuning(stacks, release, tmp_path):
     flags = dict(flag.split("=") for flag in real["XLA_FLAGS"].split())
     wanted = {"--xla_dump_to": "/x", "--xla_gpu_autotune_level": "2", "--xla_gpu_enable_triton_gemm": "false"}
     assert wanted.items() <= flags.items()
+    assert ("--xla_the_recipes" in flags) == (release == "v26.10")
     assert real["XLA_PYTHON_CLIENT_MEM_FRACTION"] == (".9" if release == "v26.5" else "0.96")
 
 
@@ -106,7 +109,7 @@ def test_single_flags_go_on_top_of_primuss_tuning(stacks, release, tmp_path):
 def test_fp8_experts_get_autotuning_or_are_refused(stacks, tmp_path, route):
     site, model = stacks("v26.5"), ["deepseek2-16b", "--precision=fp8", *route]
     flags = train(site, tmp_path, *model)["variables"]["XLA_FLAGS"]
-    assert re.findall(r"autotune_level=(\d)", flags) == ["4"]
+    assert re.findall(r"autotune_level=(\d)", flags) == ["3"]
     off = {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}
     refused = site.run("train", *model, "--nodes=2", "--output", tmp_path / "no", env=off, expect=2)
     assert "NaN" in refused.stderr and not (tmp_path / "no").exists()

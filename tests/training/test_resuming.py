@@ -25,10 +25,12 @@ def snapshot(folder):
 def test_it_trains_and_times_its_steps_by_the_clock(run):
     done = run("steps=8", "step_seconds=0.1", "--json")
     assert (done.json["status"], done.json["last_step"]["step"], run.endings) == ("passed", 7, ["finished"])
-    # The stand-in claims 2 s for each, and 2,000 tokens.
-    tokens, seconds = re.search(r"step +6 .* ([\d,]+) tokens/s/device +(\S+) s/step", done.stderr).groups()
-    assert float(seconds) != 2
-    assert int(tokens.replace(",", "")) == pytest.approx(2000 / float(seconds), rel=0.05)
+    # The stand-in claims 2 s for each, and 12,000 tokens that are no padding.
+    line = r"step +6 of 8 .* rate 6.00e-04 +([\d,]+) tokens/s/device +(\S+) s/step +(\S+) s left"
+    tokens, seconds, left = re.search(line, done.stderr).groups()
+    devices = int(re.search(r"Num_devices: (\d+)", (run.folder / "rank-0.log").read_text())[1])
+    assert float(seconds) != 2 and float(left) == pytest.approx(float(seconds), abs=0.06)
+    assert int(tokens.replace(",", "")) * devices == pytest.approx(12000 / float(seconds), rel=0.05)
 
 
 def test_the_folder_alone_resumes_a_run_also_after_a_move(run, tmp_path):
@@ -144,7 +146,9 @@ def test_the_steps_are_saved_when_the_data_runs_out(run):
 
 @slow
 def test_real_data_is_saved_without_being_asked(run):
-    assert "The checkpoint of step 3 is saved." in run("dataset_type=grain", "steps=4").stderr
+    *lines, last = run("dataset_type=grain", "steps=4").stderr.splitlines()
+    assert last.endswith(f"The checkpoint of step 3 is saved in {run.checkpoints}/3")
+    assert lines.count("Saved the checkpoint of step 3.") == 1
 
 
 @slow

@@ -15,7 +15,7 @@ from click.core import ParameterSource
 
 from rocm_jax_install.base import console, files
 from rocm_jax_install.base.errors import BadInput
-from rocm_jax_install.base.text import format_duration, format_table, plural
+from rocm_jax_install.base.text import format_table
 from rocm_jax_install.commands import _nodes, _options
 from rocm_jax_install.state.prefix import Generation, Prefix
 
@@ -259,21 +259,10 @@ def _as_data(run: "Preparation", result: "Result") -> dict[str, Any]:
 
 
 def _summarise(run: "Preparation", result: "Result") -> None:
+    from rocm_jax_install.training import conclusion
+
     if result.failure:
         raise result.failure
     if result.is_requeued:
         return console.say("The job is back in the queue.")
-    outcome, saved = result.outcome, run.survey().good
-    if not (outcome and outcome.first_step and outcome.last_step and outcome.attempt.ended):
-        return console.say(
-            f"This run has finished: {run.folder.path} holds its checkpoint of step {saved}. "
-            "Raise `steps` to train on."
-        )
-    first, last = outcome.first_step, outcome.last_step
-    duration = format_duration(outcome.attempt.ended - outcome.attempt.started)
-    text = f"Trained {plural(last.step - first.step + 1, 'step')} in {duration}"
-    if first.loss is not None and last.loss is not None:
-        text += f"; the loss went from {first.loss:.3f} to {last.loss:.3f}"
-    if saved is not None:
-        text += f". The checkpoint of step {saved} is saved"
-    return console.say(f"{text}.")
+    return console.say(conclusion.last_line(run, result.outcome))

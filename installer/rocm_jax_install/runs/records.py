@@ -50,6 +50,9 @@ class Attempt(Stored):
     failed_rank: int | None = None
     # The first step whose loss was NaN or infinite.
     diverged_at: int | None = None
+    # Before its first step, and after its last.
+    evaluation_loss_before: float | None = None
+    evaluation_loss_after: float | None = None
     # The last good checkpoint, and its size, by which a later loss of its files is noticed.
     checkpoint: int | None = None
     checkpoint_bytes: int | None = None

@@ -16,7 +16,7 @@ from rocm_jax_install.cluster.variables import Settings
 from rocm_jax_install.host import site_rocm
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.runs.checkpoints import saved_steps
-from rocm_jax_install.training import paths
+from rocm_jax_install.training import paths, sizes
 from rocm_jax_install.training.copies import Corpus, Tokenizer
 from rocm_jax_install.training.recipe import Recipe
 from rocm_jax_install.training.validation import Resolved
@@ -83,32 +83,9 @@ def refuse_uneven_batch(resolved: Resolved) -> None:
         )
 
 
-def _parameters(values: Mapping[str, Any]) -> int:
-    """A little under the true count: it has embeddings, attention and feed-forward layers only."""
-    width, layers, experts = values["emb_dim"], values["num_decoder_layers"], values["num_experts"]
-    heads = values["num_query_heads"] + values["num_kv_heads"]
-    attention = 0 if values["attention_type"] == "mla" else 2 * width * heads * values["head_dim"]
-    matrices = (len(values["mlp_activations"]) + 1) * width
-    dense = layers if experts == 1 else values.get("first_num_dense_layers", 0)
-    sparse = (layers - dense) // max(1, values.get("interleave_moe_layer_step", 1))
-    feed_forward = dense * values["mlp_dim"] + sparse * experts * values["moe_mlp_dim"]
-    embeddings = values["vocab_size"] * width * (1 if values["logits_via_embedding"] else 2)
-    return int(embeddings + layers * attention + matrices * feed_forward)
-
-
-def _state_bytes(values: Mapping[str, Any]) -> tuple[int, int]:
-    """Of the weights, and of the optimiser's moments."""
-
-    def size(dtype: object) -> int:
-        return _parameters(values) * (2 if "16" in str(dtype) else 4)
-
-    weights, first = size(values["weight_dtype"]), size(values["mu_dtype"] or values["weight_dtype"])
-    return weights, {"sgd": 0, "muon": first}.get(values["opt_type"], first + weights)
-
-
 def capacity_warnings(resolved: Resolved, recipe: Recipe, node: Node, is_local: bool) -> list[str]:
     values, warnings = resolved.values, []
-    weights, moments = _state_bytes(values)
+    weights, moments = sizes.state_bytes(values)
     on_device = weights if values.get("optimizer_memory_host_offload") else weights + moments
     shards = math.prod(size for axis, size in resolved.mesh.items() if axis not in _REPLICATING_AXES)
     known = [gpu.memory_bytes for gpu in node.facts.gpus or [] if gpu.memory_bytes]

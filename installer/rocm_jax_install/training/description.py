@@ -8,7 +8,8 @@ from rocm_jax_install.base.text import format_size, plural
 from rocm_jax_install.cluster import preview
 from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.cluster.variables import Settings
-from rocm_jax_install.training import ranks
+from rocm_jax_install.training import outline, ranks
+from rocm_jax_install.training.layers import Choice, Layer
 from rocm_jax_install.training.preparation import Preparation
 from rocm_jax_install.training.recipe import Recipe
 from rocm_jax_install.training.resuming import is_secret
@@ -43,27 +44,45 @@ def _data(run: Preparation) -> str:
 def summary(run: Preparation) -> list[str]:
     """Names the data and the checkpoints, and says what differs from what the user may expect."""
     recipe, lines = run.recipe, [f"Data: {_data(run)}"]
+    step, per_node = run.survey().good, recipe.target.devices_per_node
     if tokenizer := run.tokenizer:
         lines.append(f"Tokenizer: {tokenizer.name} ({tokenizer.type}, {tokenizer.size:,} ids)")
+    resumes = step is not None if recipe.checkpoints else run.training.resumes
+    lines += outline.lines(recipe.options, per_node and per_node * len(run.settings), resumes)
     if recipe.keeps_checkpoints:
         period = recipe.options.get("checkpoint_period")
         every = f"every {plural(period, 'step')}, " if isinstance(period, int) else ""
         lines.append(f"Checkpoints: {every}in {recipe.checkpoints_place}")
-    if (step := run.survey().good) is not None:
+    if step is not None:
         lines.append(f"Resuming from the checkpoint of step {step}.")
     if run.changes:
         lines += ["Changed since the last launch:", *(f"  {change}" for change in run.changes)]
     return [*lines, *recipe.notes]
 
 
+def _row(key: str, choice: Choice, remark: str = "") -> str:
+    value = MASK if is_secret(key, choice.value) else choice.value
+    return f"  {ranks.argument(key, value):<48}  # {choice.source}{remark}"
+
+
+def _from_primus(recipe: Recipe) -> list[str]:
+    options = recipe.options
+    shape = {key: each for key, each in options.within(Layer.PRESET).items() if "Primus" in each.source}
+    rows = []
+    for key, choice in (options.within(Layer.PRIMUS) | shape).items():
+        remark = "" if options[key] == choice.value else f"; replaced ({options.choices[key].source})"
+        rows.append(_row(key, choice, remark))
+    return rows
+
+
 def in_full(run: Preparation, nodes: Sequence[Node], settings: Sequence[Settings]) -> str:
     recipe = run.recipe
     lines = [f"Model: {recipe.name}, {route(recipe)}", *summary(run)]
     lines += [f"Warning: {each}" for each in run.warnings]
+    if recipe.route == "primus":
+        lines += ["", "Options that Primus's own files set:", *_from_primus(recipe)]
     lines += ["", "Options, in a copy of that config:" if recipe.route == "primus" else "Options:"]
-    for key, choice in recipe.options.shown().items():
-        value = MASK if is_secret(key, choice.value) else choice.value
-        lines.append(f"  {ranks.argument(key, value):<48}  # {choice.source}")
+    lines += [_row(key, choice) for key, choice in recipe.options.shown().items()]
     command = ranks.command(recipe, run.generation, nodes[0], ["OPTIONS"])
     launch = preview.describe(run.request, run.environ, run.generation.record(), nodes, settings, command)
     return console.plain("\n".join([*lines, "", launch]))

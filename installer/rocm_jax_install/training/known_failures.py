@@ -64,7 +64,7 @@ def needs_autotuning(model: Model, options: Mapping[str, object], settings: Sett
     if re.findall(r"--xla_gpu_autotune_level=(\S*)", flags)[-1:] == ["0"]:
         raise BadInput(
             f"{model.name} in fp8 gives NaN losses with --xla_gpu_autotune_level=0, which you have set",
-            hint="Set XLA_GPU_AUTOTUNE_LEVEL=4, or train in bf16.",
+            hint="Set XLA_GPU_AUTOTUNE_LEVEL=3, or train in bf16.",
         )
     return True
 

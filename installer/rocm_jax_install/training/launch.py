@@ -81,6 +81,7 @@ def attempt(run: Preparation, launcher: Launcher, on_line: OnLine | None = None,
         record = recorder.end(
             watch.last.step if watch.last else None,
             diverged_at=watch.diverged_at,
+            **watch.progress.evaluation_losses(),
             bad_checkpoint=record.resumed_from if watch.found_bad_checkpoint else None,
         )
         end = endings.conclude(run.recipe, record, results, watch, stopper, launcher.interruption())

@@ -83,7 +83,8 @@ def _split(stem: str) -> tuple[str, str]:
 
 def catalogue(generation: Generation) -> dict[str, Model]:
     """By name, with the listed models first."""
-    presets = sorted(maxtext_configs(generation).glob("models/*.yml"))
+    # From 0.2.7, most models of AMD's guide lie in models/deprecated/, and still train.
+    presets = sorted(maxtext_configs(generation).glob("models/**/*.yml"))
     models = {_key(path.stem): Model(path.stem, path) for path in presets}
     for path in sorted((generation.path / PRIMUS_CONFIGS).glob("*/*-pretrain.yaml")):
         name, precision = _split(path.stem)

@@ -20,19 +20,20 @@ def overrides(experiment: Path) -> Table:
     return _trainer(experiment).get("overrides") or {}
 
 
-def inherited(checkout: Path, experiment: Path) -> Table:
-    """Those that it has from Primus's files for the trainer and for the model."""
-    found: Table = {}
+def inherited(checkout: Path, experiment: Path) -> list[Path]:
+    """Primus's files for the trainer and for the model. Each beats those before it."""
+    found = []
     for key, folder in (("config", "modules"), ("model", "models")):
         if name := _trainer(experiment).get(key):
-            found |= _with_parents(checkout / "primus/configs" / folder / "maxtext" / name)
+            found += _with_parents(checkout / "primus/configs" / folder / "maxtext" / name)
     return found
 
 
-def _with_parents(path: Path) -> Table:
-    own = configs.read(path) if path.is_file() else {}
-    parents = (_with_parents(path.parent / name) for name in _extended(own))
-    return {key: value for table in (*parents, own) for key, value in table.items()}
+def _with_parents(path: Path) -> list[Path]:
+    if not path.is_file():
+        return []
+    parents = [each for name in _extended(configs.read(path)) for each in _with_parents(path.parent / name)]
+    return [*parents, path]
 
 
 def _extended(config: Table) -> list[str]:
@@ -67,7 +68,9 @@ def experiment(
             table = table[parent]
         table[key] = _value(value)
     if isinstance(config.get("env"), dict):
-        config["env"] = {name: value for name, value in config["env"].items() if name not in kept}
+        # The user's XLA_FLAGS_APPEND goes on top of the config's, in the training process.
+        lost = set(kept) - {"XLA_FLAGS_APPEND"}
+        config["env"] = {name: value for name, value in config["env"].items() if name not in lost}
     if extended := _extended(config):
         config["extends"] = [str(there / name) for name in extended]
     return yaml.safe_dump(config, sort_keys=False)

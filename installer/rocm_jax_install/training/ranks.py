@@ -21,7 +21,7 @@ from rocm_jax_install.training.recipe import Recipe, Training
 TRAINER = "maxtext.trainers.pre_train.train"
 # Starts each line in which the training process tells the launcher something, as JSON.
 EVENT_MARK = "@rocm-jax-event "
-_SCRIPTS = ("start.py", "patches.py", "through_primus.py")
+_SCRIPTS = ("start.py", "patches.py", "monitoring.py", "through_primus.py")
 
 
 def argument(key: str, value: object) -> str:
@@ -81,6 +81,7 @@ def job(recipe: Recipe, generation: Generation, training: Training, node: Node, 
     # Primus prints what --env gives it, and overwrites no secret.
     kept = [name for name in settings if not is_secret_name(name) and "proxy" not in name.lower()]
     values, has_peers = recipe.options, not recipe.target.is_one_node
+    evaluates = values.get("eval_interval") not in (None, -1, 0)
     instructions = {
         "primus": recipe.route == "primus",
         "trainer": TRAINER,
@@ -89,7 +90,10 @@ def job(recipe: Recipe, generation: Generation, training: Training, node: Node, 
         "keeps_checkpoints": recipe.keeps_checkpoints,
         "replays_data": recipe.keeps_checkpoints and values["dataset_type"] in ("hf", "tfds"),
         "ranks_share_data": has_peers and values["dataset_type"] != "synthetic",
-        "evaluates": values.get("eval_interval") not in (None, -1, 0),
+        "logs_rate": not training.benchmark,
+        "evaluates": evaluates,
+        "evaluates_at_both_ends": evaluates and not training.benchmark,
+        "writes_tensorboard": values.get("enable_tensorboard") is True,
         "kept": kept,
         "xla_flags": {flag.partition("=")[0]: flag for flag in known_failures.single_xla_flags(settings)},
         "needs_autotuning": recipe.needs_autotuning,

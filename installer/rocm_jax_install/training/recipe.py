@@ -13,7 +13,17 @@ from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.runs.folder import EVALUATION_DATA, TRAINING_DATA, RunFolder
 from rocm_jax_install.runs.records import Command, RunRecord
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import configs, copies, defaults, known_failures, models, paths, primus
+from rocm_jax_install.training import (
+    configs,
+    copies,
+    defaults,
+    known_failures,
+    learning,
+    models,
+    paths,
+    primus,
+    unread,
+)
 from rocm_jax_install.training.copies import Tokenizer
 from rocm_jax_install.training.defaults import tiny_options as tiny_options
 from rocm_jax_install.training.layers import INHERITED, USERS, Layer, Options
@@ -188,6 +198,8 @@ def build(
     if tokenizer and tokenizer.copy:
         options.add(Layer.COPY, f"the tokenizer {tokenizer.name}", {"tokenizer_path": tokenizer.copy})
     _add_long_run(options, training, target, is_direct=bool(why_direct))
+    if not training.benchmark:
+        notes += _add_learning(options, training, models.maxtext_configs(generation).parent, settings)
     on_gpus = not target.on_cpu and options.get("hardware") != "cpu"
     if on_gpus:
         notes += known_failures.avoid_missing_kernels(options, target.has_te)
@@ -288,10 +300,12 @@ def _add_primus_route(
     known, theirs = options.within(Layer.BASE), dict(primus.overrides(experiment))
     shape = theirs.pop("override_model", None) or {}
     dropped = [key for key in theirs if target.on_cpu and key not in known]
-    inherited = primus.inherited(generation.path / "Primus", experiment)
-    options.add(Layer.PRIMUS, "Primus", {key: value for key, value in inherited.items() if key in known})
-    options.add(Layer.PRIMUS, "Primus", {key: value for key, value in theirs.items() if key not in dropped})
-    options.add(Layer.PRESET, "Primus", shape)
+    for path in primus.inherited(generation.path / "Primus", experiment):
+        values = {key: value for key, value in configs.read(path).items() if key in known}
+        options.add(Layer.PRIMUS, f"Primus's {path.name}", values)
+    source = f"Primus's {experiment.name}"
+    options.add(Layer.PRIMUS, source, {key: value for key, value in theirs.items() if key not in dropped})
+    options.add(Layer.PRESET, source, shape)
     if target.on_cpu or target.devices_per_node not in (None, _PRIMUS_GPUS):
         mesh = {"ici_fsdp_parallelism": -1, "ici_expert_parallelism": 1, "ici_data_parallelism": 1}
         options.add(Layer.DEFAULT, f"Primus's config is for {_PRIMUS_GPUS} GPUs a node", mesh)
@@ -337,15 +351,25 @@ def _add_defaults(options: Options, training: Training, model: Model, target: Ta
     # On CPUs only rank 0 finds its programs there, and it gives up on the others while they compile.
     if training.compilation_cache and (target.is_one_node or not target.on_cpu):
         options.add(Layer.DEFAULT, "shared by your runs", {"jax_cache_dir": training.compilation_cache})
-    options.add(
-        Layer.DEFAULT, "its files would hold every option, tokens included", {"enable_tensorboard": False}
-    )
+    options.add(Layer.DEFAULT, "our default", {"enable_tensorboard": False})
     if not any(key.startswith("dump_hlo") and options[key] for key in options.within(*USERS)):
         options.add(
             Layer.DEFAULT,
             "or MaxText dumps HLO without being asked",
             {"dump_hlo_local_module_name": "no_module"},
         )
+
+
+def _add_learning(options: Options, training: Training, maxtext: Path, settings: Settings) -> list[str]:
+    """Sees to it that every step learns, and that every option has its effect. Returns notes."""
+    earlier = training.earlier.options if training.earlier and training.resumes else None
+    if options["dataset_type"] != "synthetic":
+        learning.add_defaults(options, earlier)
+    # With --data, the steps follow from the copy.
+    if not training.data or options.is_from("steps", *USERS):
+        learning.refuse_steps_past_the_schedule(options)
+    decoupled = settings.get("DECOUPLE_GCLOUD")
+    return unread.check(options, maxtext, not decoupled or decoupled.value.upper() == "TRUE", earlier)
 
 
 def _add_long_run(options: Options, training: Training, target: Target, is_direct: bool) -> None:
@@ -363,6 +387,8 @@ def _add_long_run(options: Options, training: Training, target: Target, is_direc
         default("--data", defaults.reading(target.on_cpu))
     if training.eval_data:
         default("--eval-data", defaults.evaluation(options, training.tiny))
+    if isinstance(interval := options.get("eval_interval"), int) and interval > 0 and not training.benchmark:
+        default("as before MaxText 0.2.4: after each whole interval", {"eval_start_step": interval - 1})
     if options.get("enable_checkpointing") is True:
         default("so that a run saves when it is told to stop", {"enable_autocheckpoint": True})
     elif training.restarts:

@@ -15,16 +15,17 @@ from rocm_jax_install.base.errors import Interrupted
 from rocm_jax_install.cluster.launchers.base import Launcher
 from rocm_jax_install.cluster.session import Node, Session
 from rocm_jax_install.logs.steps import Step, parse_evaluation, parse_step
+from rocm_jax_install.training.progress import Progress
 from rocm_jax_install.training.ranks import EVENT_MARK
 from rocm_jax_install.training.recipe import Recipe
 from rocm_jax_install.training.recorder import Recorder
 
 _CPU_BACKEND = re.compile(r"Jax Backend: cpu\b")
 _RESTORING = re.compile(r"restoring from this run's directory step (\d+)")
-_STOPPED = re.compile(r"Training stopped: (.*)")
+# From 0.2.5, MaxText crashes where a save fails.
+_STOPPED = re.compile(r"(?:Training stopped: |RuntimeError: (?=Checkpointing failed))(.*)")
 # XLA repeats this for as long as a collective is stuck.
 _STUCK = "may be stuck"
-_STEPS_AVERAGED = 50
 _LONGEST_SAVE_SECONDS = 600
 # MaxText's ranks agree within a few seconds on the step at which they save.
 _AGREEMENT_SECONDS, _AGREEMENT_STEPS = 60, 10
@@ -35,39 +36,15 @@ _EXIT_SECONDS = 60
 OnLine = Callable[[Node, str], str | None]
 
 
-class _Progress:
-    """Times steps by our own clock. MaxText times their dispatch, which runs ahead of the work."""
-
-    def __init__(self) -> None:
-        self._arrivals = collections.deque[tuple[int, float]](maxlen=_STEPS_AVERAGED + 1)
-        self._tokens_per_step: float | None = None
-
-    def line(self, step: Step) -> str:
-        if not self._tokens_per_step and step.finite and step.seconds and step.tokens_per_device:
-            # The first step is the longest, so its rounded time gives the most exact count.
-            self._tokens_per_step = step.seconds * step.tokens_per_device
-        self._arrivals.append((step.step, time.monotonic()))
-        (first, since), (last, now) = self._arrivals[0], self._arrivals[-1]
-        parts = [f"step {step.step:>4}"]
-        if step.loss is not None:
-            parts.append(f"loss {step.loss:7.3f}")
-        if now > since:
-            seconds = (now - since) / (last - first)
-            if self._tokens_per_step:
-                parts.append(f"{self._tokens_per_step / seconds:9,.0f} tokens/s/device")
-            parts.append(f"{seconds:8.3f} s/step")
-        return "  ".join(parts)
-
-
 class Watch:
     def __init__(
         self, recipe: Recipe, logs: Sequence[Path], recorder: Recorder, on_line: OnLine | None
     ) -> None:
         self._recorder, self._on_line = recorder, on_line
         self._logs = [log.open("w", encoding="utf-8", buffering=1) for log in logs]
-        self._secrets, self._on_gpus, self._progress = recipe.secrets, recipe.on_gpus, _Progress()
+        self._secrets, self._on_gpus = recipe.secrets, recipe.on_gpus
+        self.progress = Progress(recipe.planned_steps, recipe.checkpoints)
         self._variables: dict[int, dict[str, str]] = collections.defaultdict(dict)
-        self._evaluated = -1
         self._restored: int | None = None
         self.first: Step | None = None
         self.last: Step | None = None
@@ -81,6 +58,7 @@ class Watch:
         self.stopped_at: float | None = None
 
     def close(self) -> None:
+        self.progress.show_the_rest()
         for log in self._logs:
             log.close()
 
@@ -104,6 +82,8 @@ class Watch:
             self._variables[node.rank].update([value])
         elif kind == "variables-end":
             self._recorder.variables(node, self._variables.pop(node.rank, {}))
+        elif kind == "evaluation-before":
+            self.progress.evaluation_before(value)
         elif kind == "warning" and node.rank == 0:
             console.warn(value)
         elif kind == "nan-weights" and self.diverged_at is None:
@@ -125,20 +105,20 @@ class Watch:
             self.stopped_at = self.stopped_at or time.monotonic()
         if self._on_gpus and _CPU_BACKEND.search(line):
             return "is running on the CPU, not on its GPUs"
-        if (evaluation := parse_evaluation(line)) and (evaluation.step or -1) > self._evaluated:
-            self._evaluated = evaluation.step or 0
-            console.say(f"step {evaluation.step:>4}  evaluation loss {evaluation.loss:7.3f}")
+        self.progress.note(node.rank, line)
+        if evaluation := parse_evaluation(line):
+            self.progress.evaluation(evaluation)
         if step := parse_step(line):
-            return self._take_step(node, step) or objection
+            return self._take_step(node, step, line) or objection
         return objection
 
-    def _take_step(self, node: Node, step: Step) -> str | None:
+    def _take_step(self, node: Node, step: Step, line: str) -> str | None:
         if not self.first:
             self.first = step
             self._recorder.first_step(step.step, self._restored)
         if not self.last or step.step > self.last.step:
             self.last = step
-            console.say(self._progress.line(step))
+            self.progress.step(node.rank, step, line)
         if not step.finite and (self.diverged_at is None or step.step <= self.diverged_at):
             self.diverged_at = step.step
             what = f"a loss or a speed that is not a number, at step {step.step}"

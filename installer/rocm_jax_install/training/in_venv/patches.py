@@ -146,10 +146,9 @@ def replay_data(_job: Mapping[str, Any], _report: Report) -> None:
 
     def set_up(call: Callable[[], Any], _given: Mapping[str, Any]) -> Any:
         parts = call()
-        managers = [part for part in parts if hasattr(part, "latest_step")]
-        if not managers:
-            raise UnknownMaxText("checkpoint manager with latest_step, so its data cannot be resumed")
-        saved = managers[0].latest_step()
+        manager = next(part for part in parts if hasattr(part, "should_save"))
+        # From 0.2.5, the manager is Orbax's new Checkpointer, which has no such method.
+        saved = getattr(sys.modules[_CHECKPOINTING], "latest_step", lambda each: each.latest_step())(manager)
         loader = next(part for part in parts if hasattr(part, "load_next_batch_pre_sharding"))
         done = 0 if saved is None else saved + 1
         for step in range(done):
@@ -159,17 +158,6 @@ def replay_data(_job: Mapping[str, Any], _report: Report) -> None:
         return parts
 
     wrap("maxtext.utils.train_utils", "setup_train_loop", "", set_up)
-
-
-def keep_metrics(_job: Mapping[str, Any], _report: Report) -> None:
-    """MaxText numbers an evaluation's batches from 0 as if they were steps, and step 0 empties the file."""
-
-    def write(call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
-        if given.get("metric_type") == "running_eval":
-            return given["self"].log_metrics(given["metrics"], given["step"], "running_eval")
-        return call()
-
-    wrap("maxtext.common.metric_logger", "MetricLogger.write_metrics", "metrics step", write)
 
 
 def apply(job: Mapping[str, Any], report: Report) -> None:
@@ -183,8 +171,6 @@ def apply(job: Mapping[str, Any], report: Report) -> None:
         guards[save_when_the_data_ends] = "nothing is saved when the data runs out"
     if job["keeps_checkpoints"] and not job["replays_data"]:
         guards[wake_exhausted_workers] = "a run whose data has ended may not go on"
-    if job["evaluates"]:
-        guards[keep_metrics] = "an evaluation may empty the metrics file"
     for guard, risk in guards.items():
         try:
             guard(job, report)

@@ -7,7 +7,6 @@ for, and prints that environment as it really is.
 import functools
 import gc
 import importlib
-import importlib.util
 import json
 import multiprocessing.resource_tracker
 import os
@@ -15,6 +14,7 @@ import runpy
 import signal
 import sys
 import threading
+import types
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -32,7 +32,7 @@ def settle_variables() -> None:
     # XLA heeds the last of a repeated flag.
     level = next((flag for flag in reversed(flags) if flag.startswith(f"{AUTOTUNE}=")), None)
     if JOB["needs_autotuning"] and level == f"{AUTOTUNE}=0":
-        wanted.setdefault(AUTOTUNE, f"{AUTOTUNE}=4")
+        wanted.setdefault(AUTOTUNE, f"{AUTOTUNE}=3")
     if wanted:
         others = (flag for flag in flags if flag.partition("=")[0] not in wanted)
         os.environ["XLA_FLAGS"] = " ".join([*others, *wanted.values()])
@@ -50,13 +50,20 @@ def report_variables() -> None:
     report("variables-end")
 
 
+def sibling(name: str) -> types.ModuleType:
+    """The scripts in this folder are a package, so that they can import each other."""
+    package = sys.modules.setdefault("rocm_jax_scripts", types.ModuleType("rocm_jax_scripts"))
+    package.__path__ = [str(HERE)]
+    return importlib.import_module(f"rocm_jax_scripts.{name}")
+
+
 @functools.cache
 def patch_maxtext() -> None:
-    spec = importlib.util.spec_from_file_location("rocm_jax_patches", HERE / "patches.py")
-    assert spec and spec.loader
-    patches = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(patches)
-    patches.apply(JOB, report)
+    sibling("patches").apply(JOB, report)
+    sibling("monitoring").apply(JOB, report)
+    # Primus never has absl parse its flags, and from 0.2.18 Grain reads one as it starts a worker.
+    if JOB["primus"] and (flags := sys.modules.get("absl.flags")):
+        flags.FLAGS.mark_as_parsed()
 
 
 class ImportWatcher:

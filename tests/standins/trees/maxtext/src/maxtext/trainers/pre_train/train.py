@@ -29,6 +29,10 @@ from maxtext.utils.exceptions import StopTraining
 RANK = int(os.environ.get("NODE_RANK", "0"))
 
 
+class Config(dict):
+    __getattr__ = dict.get
+
+
 def parsed(pairs):
     def value(text):
         try:
@@ -87,9 +91,10 @@ def train_loop(config):
             checkpointing.maybe_save_checkpoint(manager, state, config, None, step)
             if config.get("eval_interval", -1) > 0 and step and not (step + 1) % config["eval_interval"]:
                 logger.flush()
-                logger.write_metrics({"eval/avg_loss": loss}, 0, "running_eval")
-                logger.write_metrics({"eval/avg_loss": loss}, step, "eval")
-            logger.buffer_and_write_metrics({"learning/loss": loss}, step)
+                logger.write_metrics({"scalar": {"eval/avg_loss": loss}}, 0, "running_eval")
+                logger.write_metrics({"scalar": {"eval/avg_loss": loss}}, step, "eval")
+            scalars = {"learning/loss": loss, "learning/current_learning_rate": 1e-4 * step}
+            logger.buffer_and_write_metrics({"scalar": scalars}, step)
         if config.get("save_checkpoint_on_completion", True):
             checkpointing.maybe_save_checkpoint(manager, state, config, None)
         if manager:
@@ -112,7 +117,7 @@ def main(path, words):
     if config.get("only_rank", RANK) != RANK:
         config = {key: value for key, value in config.items() if not key.endswith("_at")}
     announce(config, parsed(given))
-    train_loop(config)
+    train_loop(Config(config))
 
 
 if __name__ == "__main__":
