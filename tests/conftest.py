@@ -52,6 +52,16 @@ def site(world, server, tmp_path):
         yield site
 
 
+def real_install(*options):
+    def install(prefix):
+        shutil.rmtree(prefix, ignore_errors=True)
+        command = [ROOT / "rocm-jax-install", "all", "--prefix", prefix, *options]
+        done = subprocess.run(command, env=environment(), cwd="/", capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
+    return install
+
+
 @pytest.fixture(scope="session")
 def cpu_prefix(once):
     """One real install of the cpu release, by the README's command. Tests must not change it.
@@ -60,14 +70,15 @@ def cpu_prefix(once):
     """
     if ready := os.environ.get("RJI_TEST_CPU_PREFIX"):
         return Path(ready)
+    return once("cpu", real_install("--cpu"))
 
-    def install(prefix):
-        shutil.rmtree(prefix, ignore_errors=True)
-        command = [ROOT / "rocm-jax-install", "all", "--prefix", prefix, "--cpu"]
-        done = subprocess.run(command, env=environment(), cwd="/", capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
 
-    return once("cpu", install)
+@pytest.fixture(scope="session")
+def newest_prefix(once):
+    """The same with the newest MaxText, or RJI_TEST_NEWEST_PREFIX."""
+    if ready := os.environ.get("RJI_TEST_NEWEST_PREFIX"):
+        return Path(ready)
+    return once("newest", real_install("--release", ROOT / "tests/data/releases/newest.toml", "--no-verify"))
 
 
 @pytest.fixture(scope="session")
@@ -106,5 +117,5 @@ def rocm_machine(rocm_install, tmp_path):
 def pytest_collection_modifyitems(items):
     """These fixtures install a real release, or a stack to inject faults into."""
     for item in items:
-        if {"cpu_prefix", "rocm_install", "trial"} & set(item.fixturenames):
+        if {"cpu_prefix", "newest_prefix", "rocm_install", "trial"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)

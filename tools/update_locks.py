@@ -1,6 +1,7 @@
 """Rewrites the committed locks: versions and hashes, without URLs.
 
-Usage: python tools/update_locks.py [installer] [cpu] [system]   (a Python under .venvs/ has what it needs)
+Usage: python tools/update_locks.py [installer] [cpu] [system] [MANIFEST]
+A Python under .venvs/ has what it needs.
 """
 
 import re
@@ -88,7 +89,7 @@ def lock_releases(name: str) -> None:
 
 
 if __name__ == "__main__":
-    for word in sys.argv[1:] or ["installer", "cpu", "system"]:
+    for word in sys.argv[1:] or ["installer", "cpu", "system", str(ROOT / "tests/data/releases/newest.toml")]:
         if word == "installer":
             lock_installer()
         else:

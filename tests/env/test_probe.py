@@ -92,7 +92,7 @@ def two_nodes(cpu_python, tmp_path_factory):
 @pytest.fixture(scope="module")
 def faulty(cpu_python, tmp_path_factory):
     """Four devices where eight are expected, with the faults of standins/probe/faults."""
-    variables = {"JAX_NUM_CPU_DEVICES": "4", "LOSSES": "6 5 6", "ATTENTION": "fused unfused wrong changed"}
+    variables = {"JAX_NUM_CPU_DEVICES": "4", "LOSSES": "6 5 6", "ATTENTION": "leaky unfused wrong changed"}
     return compute(
         tmp_path_factory.mktemp("faulty"),
         cpu_python,
@@ -111,6 +111,7 @@ def test_healthy_stack_passes_every_check_on_every_device(two_nodes):
     expected = {(name, device) for name in kernels for device in (0, 1)}
     assert set(results) == expected | {"backend", "all-reduce", "all-reduce across nodes", "train"}
     assert having("passed", results) == set(results)
+    assert "packed: error" in results["fused attention", 0]["detail"]
     assert "cpu" in results["backend"]["detail"]
     assert results["backend"]["metrics"] == {"devices": 2}
     for name in GEMMS:
@@ -138,6 +139,7 @@ def test_each_fault_fails_its_own_check_on_its_own_device(faulty):
         ("solver", 1),
         ("random", 2),
         "all-reduce",
+        ("fused attention", 0),
         ("fused attention", 2),
         "train",
     }
@@ -152,6 +154,7 @@ def test_each_fault_fails_its_own_check_on_its_own_device(faulty):
         (("attention", 0), "worst in output"),
         (("attention", 3), "worst in dk"),
         ("all-reduce", "wrong on device 3"),
+        (("fused attention", 0), "4 packed documents"),
         (("fused attention", 2), "worst in dv"),
         ("train", "did not fall"),
     ],

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from rocm_jax_install.base.text import plural
@@ -11,14 +12,9 @@ from rocm_jax_install.training import defaults, learning, sizes
 def lines(values: Mapping[str, Any], devices: int | None, resumes: bool) -> list[str]:
     """Leaves out a line whose options this MaxText lacks, or that it has yet to refuse."""
     found = []
-    for line in (
-        lambda: _weights(values, resumes),
-        lambda: _precision(values),
-        lambda: _steps(values, devices),
-        lambda: _rate(values),
-    ):
+    for line in (partial(_weights, resumes=resumes), _precision, partial(_steps, devices=devices), _rate):
         with contextlib.suppress(KeyError, TypeError, ValueError):
-            found.append(line())
+            found.append(line(values))
     return found
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.training import configs
 from rocm_jax_install.training.layers import USERS, Layer, Options
 
 _TRAINER = "trainers/pre_train"
@@ -30,9 +31,9 @@ def check(
     """Refuses them, or returns a note: for a run that began with one, and for a config, which may serve
     other programs too. `package` is MaxText's folder, and `earlier` the options of the resumed launch.
     """
-    notes, base = [], options.within(Layer.BASE)
+    notes, base = [], configs.read(package / "configs/base.yml")
     for name, choice in options.within(*USERS).items():
-        if name in base and base[name].parsed == choice.parsed:
+        if name in base and base[name] == choice.parsed:
             continue
         for key, value in _flattened(name, choice.parsed):
             if not (why := _why_ignored(key, value, options, package, is_decoupled)):

@@ -1,0 +1,2 @@
+def log(user_str):
+    print(user_str)
