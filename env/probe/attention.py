@@ -61,7 +61,7 @@ def with_gradients(attend: Callable[..., Array]) -> Any:
     return jax.jit(both_passes)
 
 
-def run_and_judge(kernel: Callable[..., Any], device: Device, on_gpu: bool, packed: bool) -> CheckResult:
+def run_and_judge(kernel: Callable[..., Any], device: Device, packed: bool, on_gpu: bool) -> CheckResult:
     operands, references = problem(on_gpu, packed)
     _, sequence, heads, width = operands[0].shape
     lengths = [each.stop - each.start for each in documents(sequence, packed)]
@@ -83,14 +83,15 @@ def jax_attention() -> Any:
 
 
 def check_jax_attention(device: Device, on_gpu: bool) -> CheckResult:
-    return run_and_judge(jax_attention(), device, on_gpu, packed=False)
+    return run_and_judge(jax_attention(), device, False, on_gpu)
 
 
 def describe_packing(sequence: int) -> Any:
     """As MaxText's `cudnn_flash_attention` does: segments count from 1, and 0 is padding."""
     from transformer_engine.jax.attention import SequenceDescriptor
 
-    segments, positions = np.zeros((2, 1, sequence), np.int32)
+    segments: Array = np.zeros((1, sequence), np.int32)
+    positions = segments.copy()
     for number, document in enumerate(documents(sequence, packed=True), 1):
         segments[0, document], positions[0, document] = number, np.arange(document.stop - document.start)
     given = {"segment_ids": jnp.asarray(segments), "segment_pos": jnp.asarray(positions)}
@@ -133,7 +134,7 @@ def check_one_layout(device: Device, on_gpu: bool, packed: bool) -> CheckResult:
     except Exception as error:
         what = "packed attention" if packed else "attention"
         return CheckResult("warning", f"TransformerEngine's {what} could not be called: {describe(error)}")
-    outcome = run_and_judge(lowered.compile(), device, on_gpu, packed)
+    outcome = run_and_judge(lowered.compile(), device, packed, on_gpu)
     hlo = lowered.as_text()
     missing = " or ".join(call for call in FUSED_CALLS if call not in hlo)
     if missing and outcome.status == "passed":
