@@ -2,6 +2,7 @@
 
 import json
 import os
+import pydoc_data.topics
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -66,6 +67,27 @@ def test_two_nodes_train_without_dpkg(prefix, engine, tmp_path):
             "train", "llama2-7b", "--tiny", *where, f"--env=PATH={tmp_path}/bin", "--json", env=OWN
         )
     assert_trained(done.json, tmp_path / "run", 2)
+
+
+def test_your_own_data_is_learned_with_float32_weights(prefix, tmp_path):
+    texts = [text[:600] for text in pydoc_data.topics.topics.values()]
+    for name, part in (("train", texts[:40]), ("eval", texts[40:43])):
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in part))
+    words = ["--data=train.jsonl", "--eval-data=eval.jsonl", "--tokenizer=tokenizer.llama2", "steps=7"]
+    words += ["--prefix", prefix, "--output=run", "--json"]
+    token = "a-token-of-no-known-shape"
+    done = cli.run("train", "llama2-7b", "--tiny", *words, cwd=tmp_path, env={"HF_TOKEN": token})
+    assert (done.json["route"], done.json["checkpoint"]) == ("primus", 6) and "warning" not in done.stderr
+    assert len(re.findall(r"^step +\d of 7 .* rate ", done.stderr, re.M)) == 7
+    before, after = re.search(r"was (\S+) before training, and is (\S+)\. ", done.stderr).groups()
+    assert float(after) < float(before)
+
+    run = tmp_path / "run"
+    assert "Config param weight_dtype: float32" in (run / "rank-0.log").read_text()
+    replaced = r"weight_dtype=bfloat16 +# Primus\'s pre_trainer.yaml; replaced \(real data"
+    assert re.search(replaced, (run / "launch.txt").read_text())
+    assert list(run.glob("output/*/tensorboard/events.out.tfevents.*"))
+    assert not [path for path in run.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]
 
 
 def test_a_bench_on_two_nodes_takes_one_allocation(prefix, tmp_path):
