@@ -26,7 +26,10 @@ if TYPE_CHECKING:
     from rocm_jax_install.training.restarts import Result
 
 # A run remembers these flags, and the second kind too for a command that names no model and no nodes.
-_WHAT = ("data", "eval_data", "tokenizer", "precision", "tiny", "direct", "restarts", "hang_timeout", "env")
+_WHAT = (
+    *("data", "eval_data", "epochs", "tokenizer"),
+    *("precision", "tiny", "direct", "restarts", "hang_timeout", "env"),
+)
 _WHERE = ("nodes", "hosts", "gpus_per_node", "slurm", "ssh_config", "node_local")
 
 
@@ -39,9 +42,15 @@ _WHERE = ("nodes", "hosts", "gpus_per_node", "slurm", "ssh_config", "node_local"
     "--data",
     metavar="PATH|NAME",
     multiple=True,
-    help="Your text: a file, folder or quoted glob, or a data set on the Hugging Face Hub. Repeatable.",
+    help="A file, folder or quoted glob, or OWNER/NAME[@REVISION] on the Hugging Face Hub. Repeatable.",
 )
 @click.option("--eval-data", metavar="PATH|NAME", multiple=True, help="Text to evaluate on, as for --data.")
+@click.option(
+    "--epochs",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    metavar="N",
+    help="Read --data N times, in place of steps=. [default: 1]",
+)
 @click.option(
     "--tokenizer", metavar="PATH|NAME", help="A file or folder, or a model on the Hugging Face Hub."
 )
@@ -86,7 +95,15 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
     """
     from rocm_jax_install.env.child_env import user_variables
     from rocm_jax_install.runs.folder import RunFolder
-    from rocm_jax_install.training import compilation_cache, launch, preparation, recipe, restarts, resuming
+    from rocm_jax_install.training import (
+        compilation_cache,
+        description,
+        launch,
+        preparation,
+        recipe,
+        restarts,
+        resuming,
+    )
 
     if options["list_models"]:
         return _list(_options.find_prefix(options["prefix"]).require_active(), options["as_json"])
@@ -98,7 +115,9 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
     if model and not resumes:
         earlier = None
     if earlier:
-        options |= _remembered_flags(earlier, options, is_whole_command=bool(model))
+        options |= _remembered_flags(
+            earlier, options, is_whole_command=bool(model), sets_steps="steps" in _parse(overrides)
+        )
     model = model or _remembered_model(earlier)
 
     prefix, environ = _prefix(options, earlier), user_variables()
@@ -118,6 +137,7 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
         hang_timeout=options["hang_timeout"],
         data=options["data"],
         eval_data=options["eval_data"],
+        epochs=options["epochs"],
         tokenizer=options["tokenizer"],
         restarts=options["restarts"],
         validate=not options["no_validate"],
@@ -136,7 +156,8 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
         if options["dry_run"] or not (training.data or training.tokenizer):
             launch.describe(generation, training, request, environ)
             return console.emit(script)
-        with preparation.prepared(generation, training, request, environ):
+        with preparation.prepared(generation, training, request, environ) as run:
+            console.say("\n".join(description.data(run)))
             return console.emit(script)
     if options["dry_run"]:
         return console.emit(launch.describe(generation, training, request, environ))
@@ -148,10 +169,12 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
 
 
 def _remembered_flags(
-    earlier: "RunRecord", options: dict[str, Any], is_whole_command: bool
+    earlier: "RunRecord", options: dict[str, Any], is_whole_command: bool, sets_steps: bool
 ) -> dict[str, Any]:
     source = click.get_current_context().get_parameter_source
     given = {name for name in options if source(name) != ParameterSource.DEFAULT}
+    if sets_steps:
+        given.add("epochs")
     names = _WHAT if is_whole_command or given & {"nodes", "hosts"} else (*_WHAT, *_WHERE)
     remembered = earlier.command.flags
     flags = {name: remembered[name] for name in names if name in remembered and name not in given}

@@ -64,6 +64,11 @@ class RunFolder:
     def cache(self) -> Path:
         return self.path / "cache"
 
+    @property
+    def downloads(self) -> Path:
+        """Data from the Hub, until it has been copied."""
+        return self.cache / ".downloads"
+
     def log(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.log"
 

@@ -112,6 +112,8 @@ class RunRecord(Versioned):
 class Copy(Versioned):
     """copy.json, in each copy. `asked` is a key for the user's arguments, and `stamp` for their files."""
 
+    # From 2, a corpus is token ids. Before, it was text in ArrayRecord files.
+    format: int = 2
     asked: str
     stamp: str
     answer: dict[str, Any]

@@ -17,7 +17,7 @@ from rocm_jax_install.host import site_rocm
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.runs.checkpoints import saved_steps
 from rocm_jax_install.training import paths, sizes
-from rocm_jax_install.training.copies import Corpus, Tokenizer
+from rocm_jax_install.training.copies import Tokenizer
 from rocm_jax_install.training.recipe import Recipe
 from rocm_jax_install.training.validation import Resolved
 
@@ -26,8 +26,6 @@ _BATCH_AXES = ("diloco", "data", "stage", "fsdp", "fsdp_transpose", "expert")
 _REPLICATING_AXES = ("diloco", "data")
 # The most that any Instinct GPU has (MI355X), for when the nodes are not known yet.
 _LARGEST_GPU = 288 * 10**9
-# Usual for English text and a large vocabulary.
-_BYTES_PER_TOKEN = 4
 _PROBE_SECONDS = 120
 
 
@@ -116,25 +114,6 @@ def capacity_warnings(resolved: Resolved, recipe: Recipe, node: Node, is_local: 
                 "Lower max_num_checkpoints_to_keep, or change --output."
             )
     return warnings
-
-
-def corpus_warnings(values: Mapping[str, Any], corpus: Corpus) -> list[str]:
-    per_step = values.get("global_batch_size_to_load", 0) * values.get("max_target_length", 0)
-    if not per_step or not isinstance(values.get("num_epoch"), int):
-        return []
-    steps = corpus.size / _BYTES_PER_TOKEN / per_step
-    if steps * values["num_epoch"] >= values["steps"]:
-        return []
-    lasts, enough = math.floor(steps * values["num_epoch"]), math.ceil(1.25 * values["steps"] / steps)
-    return [
-        f"The data will last for about {lasts:,} of the {values['steps']:,} steps. "
-        f"num_epoch={enough} would repeat it often enough."
-    ]
-
-
-def refuse_too_few_documents(corpus: Corpus, flag: str, nodes: int) -> None:
-    if corpus.documents < nodes:
-        raise BadInput(f"{flag} has {plural(corpus.documents, 'document')}, too few for {nodes} nodes")
 
 
 def refuse_unequal_gpus(nodes: Sequence[Node], settings: Sequence[Settings]) -> None:

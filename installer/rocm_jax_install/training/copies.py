@@ -10,22 +10,26 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from rocm_jax_install.base import console, files
-from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.base.errors import BadInput, Failure
+from rocm_jax_install.base.text import MIB, format_size
 from rocm_jax_install.runs.folder import EVALUATION_DATA, TOKENIZER, TRAINING_DATA, RunFolder, remove_if_empty
 from rocm_jax_install.runs.records import Copy, Origin
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import models, paths
+from rocm_jax_install.training import models, paths, sources
 from rocm_jax_install.training.configs import Table
+from rocm_jax_install.training.corpus import Corpus
+from rocm_jax_install.training.data_files import Part
 from rocm_jax_install.training.helper import Helper
-from rocm_jax_install.training.paths import DATA_FILE, absolute, is_on_the_hub
+from rocm_jax_install.training.layers import USERS, Options
+from rocm_jax_install.training.paths import absolute, is_on_the_hub
 
 FLAGS = {TOKENIZER: "--tokenizer", TRAINING_DATA: "--data", EVALUATION_DATA: "--eval-data"}
-_FORMATS = "Files must end in .jsonl, .json, .parquet or .txt, then perhaps .gz, .bz2, .xz or .zst."
-# A longer document is cut: Grain refuses one of over 2048 sequences, and shuffles only whole ones.
-_CHARACTERS_PER_SEQUENCE_TOKEN = 64
+# Up to this size, a dry run counts the tokens, and so knows the steps.
+_COUNTED_IN_A_DRY_RUN = 16 * MIB
+# These say where the same contents came from.
+_INCIDENTAL = ("commits", "left_out")
 
 
 @dataclass(frozen=True)
@@ -39,67 +43,43 @@ class Tokenizer:
 
 
 @dataclass(frozen=True)
-class Corpus:
-    documents: int
-    size: int
-
-
-@dataclass(frozen=True)
 class _Source:
     """What the helper is asked, the local files that it will read, and a key for their state."""
 
     request: Table
     files: Sequence[str]
     stamp: str
+    warnings: Sequence[str] = ()
 
 
-def options(run: Path, name: str) -> Table:
-    """What makes MaxText read a copy. In its patterns, a semicolon would start a mixture."""
-    pattern = Path(glob.escape(str(run / name)).replace(";", "?"), "*.array_record")
-    if name == EVALUATION_DATA:
-        return {"grain_eval_files": pattern}
-    return {"dataset_type": "grain", "grain_file_type": "arrayrecord", "grain_train_files": pattern}
+def _part(name: str, options: Options) -> Part:
+    """Only by the user's own options: Primus's name a folder of C4."""
+    is_training = name == TRAINING_DATA
+    keys = ("train_split" if is_training else "hf_eval_split", "hf_name", "hf_data_dir")
+    own = (options[key] if options.is_from(key, *USERS) else None for key in keys)
+    return Part(is_training, *(str(each) if each else None for each in own))
 
 
-def _files_named(flag: str, text: str, folder: RunFolder) -> list[str]:
-    path = absolute(text)
-    matches = [path] if os.path.exists(path) else sorted(glob.glob(os.path.expanduser(text), recursive=True))
-    if not matches:
-        raise BadInput(
-            f"{flag}: there is no {path}", hint="A data set on the Hugging Face Hub is OWNER/NAME."
-        )
-    within = (
-        glob.glob(f"{glob.escape(each)}/**", recursive=True) if os.path.isdir(each) else [each]
-        for each in matches
-    )
-    found = sorted({os.path.abspath(name) for names in within for name in names if not os.path.isdir(name)})
-    found = [name for name in found if not folder.is_own_file(Path(name))]
-    known = [name for name in found if DATA_FILE.search(name.lower())]
-    if not known:
-        raise BadInput(f"{flag}: {path} has no data in a format that we read", hint=_FORMATS)
-    if others := [Path(name).name for name in found if not DATA_FILE.search(name.lower())]:
-        more = f" and {len(others) - 3} more" if len(others) > 3 else ""
-        console.warn(f"{flag} leaves out {', '.join(others[:3])}{more}. {_FORMATS}")
-    return known
-
-
-def _find_corpus(
-    name: str, given: Sequence[str], values: Mapping[str, Any], folder: RunFolder
-) -> list[Table]:
-    sources: dict[str, Table] = {}
-    for text in given:
-        if is_on_the_hub(text):
-            wanted = {"name": values.get("hf_name"), "data_dir": values.get("hf_data_dir")}
-            if name == TRAINING_DATA:
-                wanted["split"] = values.get("train_split") or "train"
-            else:
-                wanted["split"] = values.get("hf_eval_split") or "validation"
-            chosen = {key: each for key, each in wanted.items() if each}
-            sources[text] = {"path": text, "kind": "hub", "options": chosen}
-            continue
-        for path in _files_named(FLAGS[name], text, folder):
-            sources[path] = {"path": path, "kind": paths.KINDS[DATA_FILE.findall(path.lower())[0][0]]}
-    return list(sources.values())
+def _layout(name: str, options: Options) -> Table:
+    """What decides the ids of a document, and its place in the rows."""
+    key = "train_data_columns" if name == TRAINING_DATA else "eval_data_columns"
+    columns = (options.get(key) if options.is_from(key, *USERS) else None) or [None]
+    if isinstance(columns, list) and len(columns) != 1:
+        raise BadInput(f"{key} must name one column, the text's, and not {columns}")
+    column = columns[0] if isinstance(columns, list) else columns
+    length, most = options.get("max_target_length", 2048), options.get("max_segments_per_seq")
+    if not isinstance(length, int) or length < 1:
+        raise BadInput(f"max_target_length must be a whole number above 0, and not {length}")
+    if options.get("packing") is False:
+        most = 1
+    return {
+        "column": column and str(column),
+        "length": length,
+        "most_segments": most if isinstance(most, int) and most > 0 else length,
+        "shuffles": name == EVALUATION_DATA or options.get("enable_data_shuffling") is not False,
+        "adds": [options.get(each) is not False for each in ("add_bos", "add_eos")],
+        "part": _part(name, options),
+    }
 
 
 def _find_tokenizer(generation: Generation, name: str) -> str:
@@ -133,11 +113,15 @@ def _permissions(sources: Sequence[str], group: int) -> int:
     return allowed
 
 
+def has_own_cache(environ: Mapping[str, str]) -> bool:
+    return bool(environ.keys() & {"HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE"})
+
+
 @contextlib.contextmanager
 def copying_helper(generation: Generation, environ: Mapping[str, str]) -> Iterator[Helper]:
     """Its downloads go when it does, unless the user keeps a cache of their own."""
     with tempfile.TemporaryDirectory() as scratch:
-        if not environ.keys() & {"HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE"}:
+        if not has_own_cache(environ):
             environ = {
                 **environ,
                 **dict.fromkeys(("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_XET_CACHE"), scratch),
@@ -164,43 +148,79 @@ class Copier:
     writes: bool
     # The copies of the run that is being resumed. None for a new run.
     began_with: Mapping[str, Origin] | None
+    # Whether data from the Hub goes to the user's cache. If not, it lies in the run's until it is copied.
+    has_own_cache: bool
     origins: dict[str, Origin] = field(default_factory=dict)
     _staged: dict[str, Path] = field(default_factory=dict)
+    # Where the helper loads the tokenizer from.
+    _tokenizer: str = ""
 
     def tokenizer(self, name: str) -> Tokenizer:
         def find() -> _Source:
             source = _find_tokenizer(self.generation, name)
-            read = glob.glob(f"{glob.escape(source)}/*token*") if os.path.isdir(source) else []
-            return _Source({"tokenizer": source}, [source, *read], _stamp([source]))
+            parts = (f"{glob.escape(source)}/*{word}*" for word in ("token", "chat_template"))
+            read = [source, *(each for pattern in parts for each in sorted(glob.glob(pattern)))]
+            return _Source({"tokenizer": source}, read, _stamp(read))
 
         origin = Origin(sources=[paths.find(name) or name])
         answer = self._provide(TOKENIZER, origin, files.key_of(origin.sources[0]), find)
-        return Tokenizer(name, answer["type"], answer["size"], self.folder.path / TOKENIZER / answer["file"])
+        copy, kept = self.folder.path / TOKENIZER / answer["file"], self.folder.copy(TOKENIZER)
+        is_kept = TOKENIZER not in self._staged and kept is not None and kept.answer == answer
+        self._tokenizer = str(copy) if is_kept else _find_tokenizer(self.generation, name)
+        return Tokenizer(name, answer["type"], answer["size"], copy)
 
-    def corpus(self, name: str, given: Sequence[str], values: Mapping[str, Any]) -> Corpus | None:
-        """None if it was only checked."""
-        key = "train_data_columns" if name == TRAINING_DATA else "eval_data_columns"
-        columns = values.get(key) or "text"
-        if isinstance(columns, list) and len(columns) != 1:
-            raise BadInput(f"{key} must name one column, the text's, and not {columns}")
-        column = str(columns[0] if isinstance(columns, list) else columns)
-        longest = _CHARACTERS_PER_SEQUENCE_TOKEN * int(values.get("max_target_length", 2048))
-        request = {"column": column, "longest": longest}
+    def corpus(
+        self, name: str, given: Sequence[str], options: Options, held_out: Sequence[str] = ()
+    ) -> Corpus | None:
+        """None if it was only checked. `held_out` is what --eval-data names."""
+        layout, began = _layout(name, options), (self.began_with or {}).get(name)
+        is_fetched_here = self.writes and not self.has_own_cache
+        request = {
+            **layout,
+            "tokenizer": self._tokenizer,
+            "commits": began.contents.get("commits", {}) if began else {},
+            "downloads": self.folder.downloads if is_fetched_here else None,
+        }
 
         def find() -> _Source:
-            sources = _find_corpus(name, given, values, self.folder)
-            read = [each["path"] for each in sources]
-            return _Source({**request, "sources": sources}, read, files.key_of([sources, _stamp(read)]))
+            left_out: list[str] = []
+            # A run that resumes may have only its copy of those.
+            with contextlib.suppress(BadInput):
+                part = _part(EVALUATION_DATA, options)
+                left_out = sources.find(FLAGS[EVALUATION_DATA], held_out, part, self.folder, ()).files
+            found = sources.find(FLAGS[name], given, layout["part"], self.folder, left_out)
+            is_small = sum(map(os.path.getsize, found.files)) <= _COUNTED_IN_A_DRY_RUN
+            asked = {**request, "sources": found.names, "reads_all": is_small and found.files == found.names}
+            return _Source(
+                asked, found.files, files.key_of([found.names, _stamp(found.files)]), found.warnings
+            )
 
-        origin = Origin(sources=list(map(absolute, given)), column=column)
-        answer = self._provide(name, origin, files.key_of([request, origin.sources]), find)
-        return Corpus(answer["documents"], answer["size"]) if answer else None
+        origin = Origin(sources=list(map(absolute, given)), column=layout["column"])
+        asked = files.key_of([layout, origin.sources, self.origins[TOKENIZER].contents])
+        return Corpus.of(self._provide(name, origin, asked, find))
+
+    def keep_text(self, name: str, given: Sequence[str]) -> None:
+        """For a run of the first release. Its copies hold text, and we can no longer make them."""
+        kept, began = self.folder.copy(name), (self.began_with or {}).get(name)
+        names = list(map(absolute, given))
+        if not kept or (began and began.sources != names):
+            problem = (
+                "is not what this run began with" if kept else f"has no whole copy in {self.folder.path}"
+            )
+            raise BadInput(
+                f"{FLAGS[name]} {problem}, and a run of release 0.1.0 can go on only with its own copies",
+                hint="With another --output, load_parameters_path=CHECKPOINT/items starts from its weights.",
+            )
+        self.origins[name] = Origin(sources=names, contents=kept.answer)
 
     def commit(self) -> None:
         for name, made in self._staged.items():
             files.discard(self.folder.path / name)
             made.rename(self.folder.path / name)
         self._staged.clear()
+        if self.writes and self.folder.downloads.exists():
+            files.remove(self.folder.downloads)
+            remove_if_empty(self.folder.downloads.parent)
 
     def close(self) -> None:
         """Take back what was not committed."""
@@ -213,8 +233,12 @@ class Copier:
         """A new run follows its source. One that resumes keeps its copy, or gets an equal one."""
         kept, began = self.folder.copy(name), (self.began_with or {}).get(name)
         is_as_asked = kept is not None and kept.asked == asked
-        if began and began.sources == origin.sources and began.column in (None, origin.column):
-            is_as_asked = True
+        if began and (began.sources, began.column) == (origin.sources, origin.column):
+            # The launch has refused any other change to the training data. What is evaluated may change.
+            is_gone = any(os.path.isabs(each) and not paths.find(each) for each in origin.sources)
+            is_as_asked = is_as_asked or name != EVALUATION_DATA or is_gone
+        if self.began_with is None and TOKENIZER in self._staged:
+            is_as_asked = False
         if kept and is_as_asked and self.began_with is not None:
             answer = kept.answer
             if name != TOKENIZER and not _is_unchanged(kept, find):
@@ -236,10 +260,13 @@ class Copier:
     ) -> Table:
         """The checkpoint's place in the data, and its ids, mean something only in the same contents."""
         if kept or not self.writes:
-            answer = self.helper.ask({**source.request, "reads_all": True})
+            answer = self._ask(source, {"reads_all": True})
         else:
             answer = self._make(name, asked, source)
-        if began and began.contents and began.contents.items() <= answer.items():
+        contents = (
+            {key: each for key, each in began.contents.items() if key not in _INCIDENTAL} if began else {}
+        )
+        if contents and contents.items() <= answer.items():
             return kept.answer if kept else answer
         then = ", ".join(began.sources) if began else "none"
         if kept or not began:
@@ -255,7 +282,7 @@ class Copier:
     def _make(self, name: str, asked: str, source: _Source) -> Table:
         self.folder.refuse_to_replace(name)
         if not self.writes:
-            return self.helper.ask(source.request)
+            return self._ask(source, {})
         place = self.folder.path / name
         for unfinished in place.parent.glob(files.TEMPORARY + 12 * "[0-9a-f]"):
             if unfinished not in self._staged.values():
@@ -264,11 +291,30 @@ class Copier:
         made.mkdir(parents=True)
         allowed = _permissions(source.files, made.stat().st_gid)
         _restrict(made, allowed)
-        with console.step(FLAGS[name].lstrip("-"), "copying it into the run's folder") as step:
-            answer = self.helper.ask({**source.request, "folder": made}, step)
-        self.folder.seal_copy(made, Copy(asked=asked, stamp=source.stamp, answer=answer))
+        try:
+            with console.step(FLAGS[name].lstrip("-"), "copying it into the run's folder") as step:
+                answer = self._ask(source, {"folder": made}, step)
+            self.folder.seal_copy(made, Copy(asked=asked, stamp=source.stamp, answer=answer))
+        except (Failure, OSError) as error:
+            if not re.search("No space left|quota exceeded|File too large", str(error)):
+                raise
+            raise Failure(
+                f"{FLAGS[name]} does not fit on the disk that holds {self.folder.path}: {error}",
+                details=[
+                    f"That disk has {format_size(files.free_bytes(made))} free, without regard to quotas."
+                ],
+                hint="The copy takes 4 bytes a token. Free some space, or choose another --output.",
+            ) from None
         for path in made.rglob("*"):
             _restrict(path, allowed)
+        return answer
+
+    def _ask(self, source: _Source, more: Table, step: console.Step | None = None) -> Table:
+        for warning in source.warnings:
+            console.warn(warning)
+        answer = self.helper.ask({**source.request, **more}, step)
+        for warning in answer.pop("warnings", ()):
+            console.warn(warning)
         return answer
 
 

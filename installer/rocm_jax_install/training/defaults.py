@@ -111,19 +111,5 @@ def checkpoints(values: Mapping[str, Any], earlier: Mapping[str, Any] | None) ->
     return options
 
 
-def reading(on_cpu: bool) -> Table:
-    """For --data. MaxText would drop all of a document after its first `max_target_length` tokens."""
-    options: Table = {"use_truncation": False}
-    if on_cpu:
-        # A worker would take the trainer's own cores, and ten seconds to start.
-        options |= {"grain_worker_count": 0, "grain_worker_count_eval": 0}
-    return options
-
-
-def evaluation(values: Mapping[str, Any], tiny: bool) -> Table:
-    """For --eval-data. Without padding, the rank whose share ends first would leave the others waiting."""
-    return {
-        "eval_interval": max(2, _period(values, 2)),
-        "eval_steps": 2 if tiny else 20,
-        "generate_padding_batch_eval": True,
-    }
+def evaluation(values: Mapping[str, Any]) -> Table:
+    return {"eval_interval": max(2, _period(values, 2))}

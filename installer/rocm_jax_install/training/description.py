@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.redact import MASK
-from rocm_jax_install.base.text import format_size, plural
+from rocm_jax_install.base.text import plural
 from rocm_jax_install.cluster import preview
 from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.cluster.variables import Settings
 from rocm_jax_install.training import outline, ranks
+from rocm_jax_install.training.corpus import Corpus
 from rocm_jax_install.training.layers import Choice, Layer
 from rocm_jax_install.training.preparation import Preparation
 from rocm_jax_install.training.recipe import Recipe
@@ -33,17 +34,23 @@ def _data(run: Preparation) -> str:
         return " ".join(
             [str(kind), *(f"{key}={values[key]}" for key in _DATA_OPTIONS.get(kind, ()) if values.get(key))]
         )
-    names = ", ".join(run.training.data)
-    return (
-        f"{names} ({run.corpus.documents:,} documents, {format_size(run.corpus.size)})"
-        if run.corpus
-        else names
-    )
+    return _counted(run.training.data, run.training.corpus)
+
+
+def _counted(names: Sequence[str], corpus: Corpus | None) -> str:
+    return ", ".join(names) + (f" ({corpus.describe()})" if corpus else "")
+
+
+def data(run: Preparation) -> list[str]:
+    training, lines = run.training, [f"Data: {_data(run)}"]
+    if training.eval_data:
+        lines.append(f"Evaluation data: {_counted(training.eval_data, training.eval_corpus)}")
+    return lines
 
 
 def summary(run: Preparation) -> list[str]:
     """Names the data and the checkpoints, and says what differs from what the user may expect."""
-    recipe, lines = run.recipe, [f"Data: {_data(run)}"]
+    recipe, lines = run.recipe, data(run)
     step, per_node = run.survey().good, recipe.target.devices_per_node
     if tokenizer := run.tokenizer:
         lines.append(f"Tokenizer: {tokenizer.name} ({tokenizer.type}, {tokenizer.size:,} ids)")

@@ -47,7 +47,7 @@ class Helper:
                 if "refusal" in reply:
                     raise BadInput(reply["refusal"], hint=reply["hint"])
                 if "failure" in reply:
-                    raise Failure(reply["failure"])
+                    raise Failure(reply["failure"], hint=reply.get("hint"))
                 return reply
             last_words = line.strip()[:300] or last_words
             if step:

@@ -7,18 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from rocm_jax_install.runs.folder import exists
+from rocm_jax_install.training.data_files import kind_of
 from rocm_jax_install.training.layers import USERS, Options
 
-KINDS = {
-    "jsonl": "json",
-    "ndjson": "json",
-    "json": "json",
-    "parquet": "parquet",
-    "txt": "text",
-    "text": "text",
-}
-DATA_FILE = re.compile(rf"\.({'|'.join(KINDS)})(\.(gz|bz2|xz|zst))?$")
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 STARTING_WEIGHTS = ("load_parameters_path", "load_full_state_path")
 _OUTPUTS = ("base_output_directory", "metrics_file")
 _DATA_FILES = {
@@ -30,7 +22,7 @@ _HF_FILE_READERS = ("json", "parquet", "text", "csv", "arrow")
 
 
 def is_on_the_hub(text: str) -> bool:
-    is_path = DATA_FILE.search(text.lower()) or os.path.exists(text.partition("/")[0])
+    is_path = kind_of(text) or os.path.exists(text.partition("/")[0])
     return bool(_HUB_NAME.fullmatch(text)) and not is_path
 
 

@@ -21,9 +21,9 @@ from rocm_jax_install.runs.checkpoints import Survey
 from rocm_jax_install.runs.folder import EVALUATION_DATA, TRAINING_DATA, RunFolder
 from rocm_jax_install.runs.records import Origin, RunRecord
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import checks, compilation_cache, copies, ranks, resuming, validation
+from rocm_jax_install.training import checks, compilation_cache, copies, epochs, ranks, resuming, validation
 from rocm_jax_install.training import recipe as recipes
-from rocm_jax_install.training.copies import Copier, Corpus, Tokenizer
+from rocm_jax_install.training.copies import Copier, Tokenizer
 from rocm_jax_install.training.layers import USERS
 from rocm_jax_install.training.recipe import Recipe, Training
 
@@ -35,7 +35,6 @@ class Preparation:
     request: Nodes
     environ: Mapping[str, str]
     tokenizer: Tokenizer | None = None
-    corpus: Corpus | None = None
     origins: Mapping[str, Origin] = field(default_factory=dict)
     # What differs from the launch that is resumed.
     changes: Sequence[str] = ()
@@ -92,7 +91,8 @@ class Preparation:
 
     def _check_checkpoints(self) -> None:
         if self._resumed:
-            self.changes = resuming.changes(self._resumed, self.recipe, len(self.settings))
+            has_our_batches = bool(epochs.our_batches(self.training))
+            self.changes = resuming.changes(self._resumed, self.recipe, len(self.settings), has_our_batches)
             resuming.refuse_leaving_checkpoints(self.folder, self._resumed, self.recipe)
         if not self.recipe.checkpoints or self.training.benchmark:
             return
@@ -146,25 +146,37 @@ class Preparation:
         if token := self.settings[0].get("HF_TOKEN"):
             environ["HF_TOKEN"] = token.value
         began_with = self._resumed.copies if self._resumed else None
+        has_cache = copies.has_own_cache(environ)
         with (
             copies.copying_helper(self.generation, environ) as helper,
-            contextlib.closing(Copier(self.generation, helper, self.folder, writes, began_with)) as copier,
+            contextlib.closing(
+                Copier(self.generation, helper, self.folder, writes, began_with, has_cache)
+            ) as copier,
         ):
             self.tokenizer = self._find_tokenizer(copier, environ)
             self.plan(request, nodes, self.environ)
-            values = self.check(nodes[0])
-            # The small one first, so that its mistakes do not wait for the large one.
-            for name, given in (
-                (EVALUATION_DATA, self.training.eval_data),
-                (TRAINING_DATA, self.training.data),
-            ):
-                self.corpus = copier.corpus(name, given, values) if given else None
-                if self.corpus:
-                    checks.refuse_too_few_documents(self.corpus, copies.FLAGS[name], request.count)
+            earlier_warnings = list(self.warnings)
+            self.check(nodes[0])
+            if self.training.data:
+                self._copy_data(copier)
+                # The steps are known only now.
+                self.warnings = earlier_warnings
+                self.plan(request, nodes, self.environ)
+                self.check(nodes[0])
             copier.commit()
             self.origins = copier.origins
-        if self.corpus and self.recipe.target.devices_per_node:
-            self.warnings += checks.corpus_warnings(values, self.corpus)
+
+    def _copy_data(self, copier: Copier) -> None:
+        training, options = self.training, self.recipe.options
+        if epochs.has_text_copies(training):
+            copier.keep_text(TRAINING_DATA, training.data)
+            if training.eval_data:
+                copier.keep_text(EVALUATION_DATA, training.eval_data)
+            return
+        # The small one first, so that its mistakes do not wait for the large one.
+        held_out = copier.corpus(EVALUATION_DATA, training.eval_data, options) if training.eval_data else None
+        corpus = copier.corpus(TRAINING_DATA, training.data, options, training.eval_data)
+        self.training = replace(training, corpus=corpus, eval_corpus=held_out)
 
     def remember(self) -> None:
         """Write the run's record, as the ranks are about to start."""

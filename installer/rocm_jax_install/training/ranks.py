@@ -14,14 +14,14 @@ from rocm_jax_install.env.activation import inside
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.runs.folder import RunFolder
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import compilation_cache, known_failures, primus
+from rocm_jax_install.training import compilation_cache, epochs, known_failures, primus
 from rocm_jax_install.training.helper import IN_VENV
 from rocm_jax_install.training.recipe import Recipe, Training
 
 TRAINER = "maxtext.trainers.pre_train.train"
 # Starts each line in which the training process tells the launcher something, as JSON.
 EVENT_MARK = "@rocm-jax-event "
-_SCRIPTS = ("start.py", "patches.py", "monitoring.py", "through_primus.py")
+_SCRIPTS = ("start.py", "patches.py", "monitoring.py", "feed.py", "batches.py", "through_primus.py")
 
 
 def argument(key: str, value: object) -> str:
@@ -82,14 +82,17 @@ def job(recipe: Recipe, generation: Generation, training: Training, node: Node, 
     kept = [name for name in settings if not is_secret_name(name) and "proxy" not in name.lower()]
     values, has_peers = recipe.options, not recipe.target.is_one_node
     evaluates = values.get("eval_interval") not in (None, -1, 0)
+    devices = int(settings["NNODES"].value) * (recipe.target.devices_per_node or 1)
+    copies = epochs.our_batches(training)
     instructions = {
+        "copies": copies and {**copies, "global_batch": epochs.global_batch(values, devices)},
         "primus": recipe.route == "primus",
         "trainer": TRAINER,
         "joins_cpus": values.get("hardware") == "cpu" and (has_peers or recipe.saves_on_sigterm),
         "saves_on_sigterm": recipe.saves_on_sigterm,
         "keeps_checkpoints": recipe.keeps_checkpoints,
-        "replays_data": recipe.keeps_checkpoints and values["dataset_type"] in ("hf", "tfds"),
-        "ranks_share_data": has_peers and values["dataset_type"] != "synthetic",
+        "replays_data": recipe.keeps_checkpoints and values["dataset_type"] in ("hf", "tfds") and not copies,
+        "ranks_share_data": has_peers and values["dataset_type"] != "synthetic" and not copies,
         "logs_rate": not training.benchmark,
         "evaluates": evaluates,
         "evaluates_at_both_ends": evaluates and not training.benchmark,

@@ -15,8 +15,8 @@ from rocm_jax_install.runs.records import Command, RunRecord
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import (
     configs,
-    copies,
     defaults,
+    epochs,
     known_failures,
     learning,
     models,
@@ -25,6 +25,7 @@ from rocm_jax_install.training import (
     unread,
 )
 from rocm_jax_install.training.copies import Tokenizer
+from rocm_jax_install.training.corpus import Corpus
 from rocm_jax_install.training.defaults import tiny_options as tiny_options
 from rocm_jax_install.training.layers import INHERITED, USERS, Layer, Options
 from rocm_jax_install.training.models import Model
@@ -51,6 +52,10 @@ class Training:
     # Files, folders, globs or the name of a data set on the Hugging Face Hub.
     data: Sequence[str] = ()
     eval_data: Sequence[str] = ()
+    epochs: float | None = None
+    # What their copies hold, once that has been counted.
+    corpus: Corpus | None = None
+    eval_corpus: Corpus | None = None
     # A path, or a name on the Hub.
     tokenizer: str | None = None
     restarts: int = 0
@@ -197,6 +202,8 @@ def build(
     paths.make_absolute(options, training.earlier.directory if training.earlier else None)
     if tokenizer and tokenizer.copy:
         options.add(Layer.COPY, f"the tokenizer {tokenizer.name}", {"tokenizer_path": tokenizer.copy})
+    nodes = int(settings["NNODES"].value)
+    notes += epochs.add(options, training, nodes, target.devices_per_node, target.on_cpu)
     _add_long_run(options, training, target, is_direct=bool(why_direct))
     if not training.benchmark:
         notes += _add_learning(options, training, models.maxtext_configs(generation).parent, settings)
@@ -332,9 +339,9 @@ def _add_data(options: Options, training: Training, tokenizer: Tokenizer | None)
         raise BadInput("--eval-data needs --data")
     flags: dict[str, Mapping[str, object]] = {}
     if training.data:
-        flags["--data"] = copies.options(training.folder, TRAINING_DATA)
+        flags["--data"] = epochs.reading(training, TRAINING_DATA)
     if training.eval_data:
-        flags["--eval-data"] = copies.options(training.folder, EVALUATION_DATA)
+        flags["--eval-data"] = epochs.reading(training, EVALUATION_DATA)
     if training.tokenizer and tokenizer:
         flags["--tokenizer"] = {"tokenizer_path": tokenizer.copy, "tokenizer_type": tokenizer.type}
     for flag, values in flags.items():
@@ -366,7 +373,7 @@ def _add_learning(options: Options, training: Training, maxtext: Path, settings:
     if options["dataset_type"] != "synthetic":
         learning.add_defaults(options, earlier)
     # With --data, the steps follow from the copy.
-    if not training.data or options.is_from("steps", *USERS):
+    if not training.data or training.corpus or options.is_from("steps", *USERS):
         learning.refuse_steps_past_the_schedule(options)
     decoupled = settings.get("DECOUPLE_GCLOUD")
     return unread.check(options, maxtext, not decoupled or decoupled.value.upper() == "TRUE", earlier)
@@ -383,10 +390,8 @@ def _add_long_run(options: Options, training: Training, target: Target, is_direc
     if training.data or training.restarts or (has_work_to_keep and not options.get("enable_checkpointing")):
         earlier = training.earlier.options if training.earlier and training.resumes else None
         default("so that the run can resume", defaults.checkpoints(options, earlier))
-    if training.data:
-        default("--data", defaults.reading(target.on_cpu))
     if training.eval_data:
-        default("--eval-data", defaults.evaluation(options, training.tiny))
+        default("--eval-data", defaults.evaluation(options))
     if isinstance(interval := options.get("eval_interval"), int) and interval > 0 and not training.benchmark:
         default("as before MaxText 0.2.4: after each whole interval", {"eval_start_step": interval - 1})
     if options.get("enable_checkpointing") is True:

@@ -30,7 +30,8 @@ _SHAPE = (
 )
 # What gives its place in the data a meaning.
 _DATA = (
-    *("tokenizer_path", "max_target_length", "packing", "use_truncation", "train_data_columns", "nodes"),
+    *("tokenizer_path", "max_target_length", "packing", "use_truncation", "train_data_columns"),
+    *("add_bos", "add_eos"),
     *("enable_data_shuffling", "data_shuffle_seed", "train_split", "dataset_name", "dataset_path"),
     *("grain_file_type", "grain_train_files", "grain_train_mixture_config_path", "grain_packing_type"),
     *("grain_worker_count", "hf_path", "hf_name", "hf_data_dir", "hf_train_files"),
@@ -160,7 +161,7 @@ def _plain(value: object) -> object:
     return None if value in ("", "None", "none") else value
 
 
-def changes(earlier: RunRecord, recipe: Recipe, nodes: int) -> list[str]:
+def changes(earlier: RunRecord, recipe: Recipe, nodes: int, has_our_batches: bool) -> list[str]:
     """A line for each option that differs from the last launch's. Refuses what the checkpoint cannot take."""
     inherited = {key: choice.value for key, choice in recipe.options.within(*INHERITED).items()}
     # A record of format 1 leaves out what was inherited. The number of devices is not always known.
@@ -176,7 +177,10 @@ def changes(earlier: RunRecord, recipe: Recipe, nodes: int) -> list[str]:
     fixed = [*_SHAPE, "dataset_type"]
     if kind != "synthetic":
         fixed += _DATA
-    if kind in ("hf", "tfds"):
+    # Each node of MaxText's own pipelines has a share of the data, and a place in it.
+    if kind != "synthetic" and not has_our_batches:
+        fixed.append("nodes")
+    if kind in ("hf", "tfds") and not has_our_batches:
         fixed += _BATCH
     if refused := [line for key, line in changed.items() if key in fixed]:
         raise BadInput(

@@ -1,9 +1,11 @@
 """Usage: python hub.py FOLDER COMMAND...
 
-Runs a command beside a Hugging Face Hub whose one data set, owner/corpus, has the files of FOLDER.
-It answers only what the `datasets` library asks.
+Runs a command beside a Hugging Face Hub with one data set, owner/corpus. Its `main` has the files of FOLDER,
+and its tag `v1` those of FOLDER/v1. The first download of each compressed file breaks off in the middle.
+It answers only what huggingface_hub asks.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -13,32 +15,45 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-FILES = {path.name: path.read_bytes() for path in Path(sys.argv[1]).iterdir()}
-COMMIT = "a" * 40
+COMMITS = {"main": "a" * 40, "v1": "b" * 40}
+FOLDERS = {COMMITS["main"]: Path(sys.argv[1]), COMMITS["v1"]: Path(sys.argv[1], "v1")}
+ADDRESS = re.compile(r"(?:/api)?/datasets/owner/corpus(?:/(revision|resolve)/(\w+)(?:/(.+))?)?")
+broken = set()
+
+
+def look_up(path):
+    """The status, the headers and the body."""
+    if not (found := ADDRESS.fullmatch(path)):
+        return 404, {"X-Error-Code": "RepoNotFound"}, b""
+    commit = COMMITS.get(found[2] or "main", found[2])
+    if commit not in FOLDERS:
+        return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+    files = {each.name: each.read_bytes() for each in FOLDERS[commit].glob("*") if each.is_file()}
+    if found[1] != "resolve":
+        siblings = [{"rfilename": name, "size": len(content)} for name, content in files.items()]
+        return 200, {}, json.dumps({"id": "owner/corpus", "sha": commit, "siblings": siblings}).encode()
+    if (body := files.get(found[3])) is None:
+        return 404, {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}, b""
+    return 200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}, body
 
 
 class Hub(BaseHTTPRequestHandler):
     def answer(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        path, status, headers = self.path.partition("?")[0], 200, {"X-Repo-Commit": COMMIT, "ETag": '"1"'}
-        if "/owner/corpus" not in path:
-            status, body, headers = 404, b"", {"X-Error-Code": "RepoNotFound"}
-        elif re.search(r"/(tree|paths-info)/\w+$", path):
-            listing = [{"type": "file", "path": name, "size": len(FILES[name]), "oid": "1"} for name in FILES]
-            body = json.dumps(listing).encode()
-        elif re.fullmatch(r"/api/datasets/owner/corpus(/revision/\w+)?", path):
-            body = json.dumps({"id": "owner/corpus", "sha": COMMIT}).encode()
-        elif (body := FILES.get(path.rpartition("/")[2])) is None:
-            status, body, headers = 404, b"", {**headers, "X-Error-Code": "EntryNotFound"}
-        elif wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            status, body = 206, body[int(wanted[1]) : int(wanted[2]) + 1]
+        status, headers, body = look_up(self.path.partition("?")[0])
+        if rest := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "")):
+            status, body = 206, body[int(rest[1]) :]
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else body)
+        if self.command == "HEAD":
+            return
+        if self.path.endswith(".gz") and self.path not in broken and "download" not in sys.argv:
+            broken.add(self.path)
+            body = body[: len(body) // 2]
+        self.wfile.write(body)
 
-    do_GET = do_HEAD = do_POST = answer
+    do_GET = do_HEAD = answer
 
     def log_message(self, *_):
         pass
@@ -46,9 +61,5 @@ class Hub(BaseHTTPRequestHandler):
 
 server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
 threading.Thread(target=server.serve_forever, daemon=True).start()
-env = {
-    "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-    "no_proxy": "*",
-}
+env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "no_proxy": "*"}
 sys.exit(subprocess.call(sys.argv[2:], env=os.environ | env))

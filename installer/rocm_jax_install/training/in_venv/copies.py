@@ -1,223 +1,109 @@
-"""Copies a tokenizer, or a corpus, into a form that MaxText reads with no network."""
+"""Copies a tokenizer, and tokenises a corpus into the form that `batches` reads."""
 
-import contextlib
 import hashlib
-import importlib
-import io
-import json
+import itertools
 import os
-import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+import numpy as np
 
 from rocm_jax_install.base import files
 from rocm_jax_install.base.errors import BadInput
-from rocm_jax_install.base.text import MIB, detect_encoding, format_size
+from rocm_jax_install.training.data_files import Part
+
+from . import batches, encoding, packing, readers, tokenizer
+from .hub import DataSet
 
 Table = dict[str, Any]
-LONGEST_LINE = 256 * MIB
-PART_BYTES = 1024 * MIB
-# MaxText's TikTokenTokenizer adds these to the ranks in the file.
-TIKTOKEN_SPECIAL_TOKENS = 256
+_CHUNKS_PER_LINE = 64
 
 
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:400] or type(error).__name__
+def warm_up() -> None:
+    """Each worker has a core of its own."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
-def copy_tokenizer(source: str, folder: Path) -> Table:
-    """Its type as MaxText names it, its file in `folder`, and its number of ids."""
-    path = Path(source)
-    if path.is_dir() and not any(path.glob("*.json")) and (path / "tokenizer.model").exists():
-        path /= "tokenizer.model"
-    if path.is_file() and path.suffix != ".json":
-        return copy_tokenizer_file(path, folder)
-    transformers = importlib.import_module("transformers")
-    try:
-        if path.is_file() and not path.with_name("tokenizer_config.json").exists():
-            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=source)
-        else:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(path.parent if path.is_file() else source)
-    except Exception as error:
-        hint = (
-            None
-            if path.exists()
-            else "Check the name. A gated model needs HF_TOKEN, and its licence accepted."
-        )
-        raise BadInput(f"Cannot load the tokenizer {source}: {one_line(error)}", hint=hint) from None
-    # With a config and no vocabulary, transformers makes an empty tokenizer.
-    if not tokenizer.encode("a", add_special_tokens=False):
-        raise BadInput(f"The tokenizer {source} has no vocabulary")
-    tokenizer.save_pretrained(folder)
-    return {"type": "huggingface", "file": "", "size": max(tokenizer.get_vocab().values()) + 1}
+def _documents(source: str | DataSet, column: str | None) -> Iterator[readers.Document]:
+    if isinstance(source, str):
+        yield from readers.documents(source, source, column)
+        return
+    for name, path in zip(source.files, source.fetch_all(), strict=True):
+        yield from readers.documents(path, f"{source.name}/{name}", column)
 
 
-def copy_tokenizer_file(path: Path, folder: Path) -> Table:
-    """Llama 2's and Llama 3's are both called tokenizer.model, and only their contents differ."""
-    try:
-        kind, size = (
-            "sentencepiece",
-            len(importlib.import_module("sentencepiece").SentencePieceProcessor(str(path))),
-        )
-    except (RuntimeError, OSError):
-        os.environ["TIKTOKEN_CACHE_DIR"] = ""
-        try:
-            ranks = importlib.import_module("tiktoken.load").load_tiktoken_bpe(str(path))
-        except ValueError:
-            ranks = {}
-        if not ranks:
-            raise BadInput(f"{path} is neither a SentencePiece nor a tiktoken tokenizer") from None
-        kind, size = "tiktoken", len(ranks) + TIKTOKEN_SPECIAL_TOKENS
-    # MaxText wants the word tiktoken in the path of such a file.
-    shutil.copyfile(path, folder / f"tokenizer.{kind}")
-    return {"type": kind, "file": f"tokenizer.{kind}", "size": size}
+def _first_document(source: str | DataSet, column: str | None) -> Iterator[readers.Document]:
+    path = title = source if isinstance(source, str) else ""
+    if isinstance(source, DataSet):
+        path, title = source.fetch(source.files[0]), f"{source.name}/{source.files[0]}"
+    return itertools.islice(readers.documents(path, title, column), 1)
 
 
-def open_text(path: str) -> IO[str]:
-    fsspec = importlib.import_module("fsspec")
-    unpack = fsspec.compression.compr[fsspec.utils.infer_compression(path)]
-    with unpack(open(path, "rb"), mode="rb") as file:
-        encoding = detect_encoding(file.read(4))
-    return io.TextIOWrapper(unpack(open(path, "rb"), mode="rb"), encoding)
+def write(chunks: Iterable[encoding.Chunk], ids_path: Path, ends_path: Path) -> Table:
+    documents = tokens = masked = 0
+    left_out, digest = Counter[str](), hashlib.sha256()
+    with ids_path.open("wb") as ids_file, ends_path.open("wb") as ends_file:
+        for number, chunk in enumerate(chunks, 1):
+            ids_file.write(chunk.ids)
+            digest.update(chunk.ids)
+            ends_file.write((np.array(chunk.ends, "<i8") + tokens).tobytes())
+            documents, tokens = documents + len(chunk.ends), tokens + len(chunk.ids)
+            masked += chunk.masked
+            left_out += chunk.left_out
+            if not number % _CHUNKS_PER_LINE:
+                print(f"{documents:,} documents, {tokens:,} tokens", flush=True)
+    counts = {"documents": documents, "tokens": tokens, "targets": tokens - documents - masked}
+    return {**counts, "left_out": dict(left_out), "sha256": digest.hexdigest()}
 
 
-def text_of(row: object, column: str, where: str) -> str:
-    if not isinstance(row, dict):
-        raise BadInput(f"{where}: this is not a JSON object", hint="JSON Lines has one {...} on each line.")
-    if column not in row:
+def _copy_corpus(request: Table, folder: Path) -> Table:
+    """Without a `folder` it only counts, and without `reads_all` it only tries the start of each source."""
+    column, length, commits = request["column"], request["length"], request["commits"]
+    part, downloads = Part(*request["part"]), request["downloads"]
+    on_the_hub = itertools.filterfalse(os.path.isabs, request["sources"])
+    fetched = {name: DataSet(name, part, commits.get(name), downloads) for name in on_the_hub}
+    sources: list[str | DataSet] = [fetched.get(name, name) for name in request["sources"]]
+    warnings = [warning for each in fetched.values() for warning in each.warnings]
+    encoder = encoding.Encoder(tokenizer.load(request["tokenizer"]), length, *request["adds"])
+    # A mistake in the last file must not wait for all the others.
+    for source in sources:
+        for first in _first_document(source, column):
+            encoder.encode([readers.Text(first.text[:1]) if isinstance(first, readers.Text) else first])
+    if "folder" not in request and not request.get("reads_all"):
+        return {"warnings": warnings}
+
+    chunks = encoding.on_all_cores(
+        encoder, (each for source in sources for each in _documents(source, column))
+    )
+    ids_path = folder / batches.IDS if "folder" in request else Path(os.devnull)
+    counts = write(chunks, ids_path, folder / batches.DOCUMENTS)
+    if counts["targets"] < 1:
+        others = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts["left_out"].items())
         raise BadInput(
-            f"{where} has no column `{column}`; it has: {', '.join(list(row)[:12]) or 'none'}",
-            hint="Name the column that holds the text: train_data_columns=NAME, or eval_data_columns=NAME.",
+            f"The data is empty: nothing to train on in {request['sources'][0]}{others}"
+            + (f". Left out: {reasons}" if reasons else "")
         )
-    if not isinstance(text := row[column], str | None):
-        raise BadInput(f"{where}: `{column}` holds {type(text).__name__}, not text")
-    return text or ""
+    counts |= packing.pack(folder, length, request["most_segments"], request["shuffles"])
+    counts["sha256"] = files.key_of([counts["sha256"], files.sha256_of(folder / batches.SEGMENTS)])
+    return {**counts, "commits": {name: each.commit for name, each in fetched.items()}, "warnings": warnings}
 
 
-def json_lines(path: str, column: str) -> Iterator[str]:
-    with open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
-            if len(line) == LONGEST_LINE:
-                raise BadInput(f"{path}, line {number}: longer than the limit of {LONGEST_LINE // MIB} MiB")
-            try:
-                row = json.loads(line, strict=False) if line.strip() else {column: ""}
-            except (ValueError, RecursionError) as error:
-                raise BadInput(
-                    f"{path}, line {number}: this is not JSON ({getattr(error, 'msg', 'nested too deeply')})",
-                    hint="JSON Lines has one {...} on each line.",
-                ) from None
-            yield text_of(row, column, f"{path}, line {number}")
-
-
-def parquet_rows(path: str, column: str) -> Iterator[str]:
-    file = importlib.import_module("pyarrow.parquet").ParquetFile(path, buffer_size=MIB, pre_buffer=False)
-    text_of(dict.fromkeys(file.schema_arrow.names), column, path)
-    for batch in file.iter_batches(256, columns=[column]):
-        yield from (text_of(row, column, path) for row in batch.to_pylist())
-
-
-def hub_rows(source: Table, column: str) -> Iterator[str]:
-    datasets = importlib.import_module("datasets")
-    for row in datasets.load_dataset(source["path"], streaming=True, **source["options"]):
-        yield text_of(row, column, source["path"])
-
-
-def pieces(file: IO[str], longest: int) -> Iterator[str]:
-    """The whole text, cut where needed at a line's end, else at a space."""
-    rest = file.read(longest)
-    while more := file.read(longest):
-        rest += more
-        while len(rest) > longest:
-            cut = rest.rfind("\n", longest // 2, longest) + 1 or rest.rfind(" ", 0, longest) + 1 or longest
-            yield rest[:cut]
-            rest = rest[cut:]
-    yield rest
-
-
-def documents(source: Table, column: str, longest: int) -> Iterator[str]:
-    path, kind = source["path"], source["kind"]
-    try:
-        if kind == "text":
-            with open_text(path) as file:
-                yield from pieces(file, longest)
-            return
-        readers = {"json": json_lines, "parquet": parquet_rows}
-        for text in hub_rows(source, column) if kind == "hub" else readers[kind](path, column):
-            yield from pieces(io.StringIO(text), longest) if len(text) > longest else [text]
-    except BadInput:
-        raise
-    except UnicodeError:
-        raise BadInput(f"{path} is not UTF-8 text", hint="Save it as UTF-8.") from None
-    except Exception as error:
-        hint = "There is no such file either. A gated data set needs HF_TOKEN." if kind == "hub" else None
-        raise BadInput(f"Cannot read {path}: {one_line(error)}", hint=hint) from None
-
-
-def field(number: int, content: bytes) -> bytes:
-    """A length-delimited field of a protocol buffer."""
-    head, size = [number << 3 | 2], len(content)
-    while size > 127:
-        head.append(size & 127 | 128)
-        size >>= 7
-    return bytes([*head, size]) + content
-
-
-def example(column: str, text: bytes) -> bytes:
-    """A tf.train.Example with one feature. TensorFlow, which could write it, is slow to import."""
-    return field(1, field(1, field(1, column.encode()) + field(2, field(1, field(1, text)))))
-
-
-def write_records(texts: Iterable[bytes], column: str, folder: Path) -> Iterator[bytes]:
-    """Passes the texts on, and writes them as ArrayRecord files, which Grain can shuffle as a whole."""
-    array_record = importlib.import_module("array_record.python.array_record_module")
-    parts, size = 0, 0
-    with contextlib.ExitStack() as open_part:
-        for text in texts:
-            if size >= parts * PART_BYTES:
-                open_part.close()
-                # Random access is fast only with groups of one.
-                path = folder / f"part-{parts:05}.array_record"
-                writer = array_record.ArrayRecordWriter(str(path), "group_size:1,uncompressed")
-                open_part.callback(writer.close)
-                parts += 1
-            writer.write(example(column, text))
-            size += len(text)
-            yield text
-
-
-def measure(texts: Iterable[bytes]) -> Table:
-    count, size, digest = 0, 0, hashlib.sha256()
-    for text in texts:
-        count, size = count + 1, size + len(text)
-        digest.update(b"%d:%b" % (len(text), text))
-        if not count % 10_000:
-            print(f"{count:,} documents, {format_size(size)}", flush=True)
-    return {"documents": count, "size": size, "sha256": digest.hexdigest()}
-
-
-def copy_corpus(request: Table) -> Table:
-    """Without a `folder` or `reads_all`, it reads only the first document of each source."""
-    sources, column, longest = request["sources"], request["column"], request["longest"]
-    each_source = (filter(str.strip, documents(source, column, longest)) for source in sources)
-    # A mistake in the last file must not wait for the conversion of all the others.
-    if not [True for texts in each_source if next(texts, None)]:
-        others = f", nor do the {len(sources) - 1} other files" if len(sources) > 1 else ""
-        raise BadInput(f"The data is empty: {sources[0]['path']} holds no text{others}")
-    texts = (text for source in sources for text in documents(source, column, longest) if text.strip())
-    encoded = (text.encode(errors="replace") for text in texts)
-    if "folder" in request:
-        return measure(write_records(encoded, column, Path(request["folder"])))
-    return measure(encoded) if "reads_all" in request else {}
+def _copy_tokenizer(source: str, folder: Path) -> Table:
+    loaded = tokenizer.load(source)
+    file = loaded.save(folder)
+    # Of a Hugging Face tokenizer's files, the others may name the place that it came from.
+    vocabulary = sorted(folder.glob("tokenizer.*")) or sorted(folder.glob("*vocab*"))
+    digest = files.key_of(list(map(files.sha256_of, vocabulary)))
+    return {"type": loaded.type, "file": file, "size": loaded.size, "digest": digest}
 
 
 def answer(request: Table) -> Table:
-    if "sources" in request:
-        return copy_corpus(request)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(request.get("folder", scratch))
-        found = copy_tokenizer(request["tokenizer"], folder)
-        # Of a Hugging Face tokenizer's files, the others may name the place that it came from.
-        vocabulary = sorted(folder.glob("tokenizer.*")) or sorted(folder.glob("*vocab*"))
-        return {**found, "digest": files.key_of(list(map(files.sha256_of, vocabulary)))}
+        if "sources" in request:
+            return _copy_corpus(request, folder)
+        return _copy_tokenizer(request["tokenizer"], folder)

@@ -13,7 +13,7 @@ from pathlib import Path
 # Last, so that none of the installer's own dependencies hides one of the generation's.
 sys.path[:] = [*sys.path[1:], str(Path(__file__).parents[3])]
 
-from rocm_jax_install.base.errors import BadInput  # noqa: E402
+from rocm_jax_install.base.errors import BadInput, Failure  # noqa: E402
 
 
 def main(name: str, mark: str) -> None:
@@ -26,6 +26,8 @@ def main(name: str, mark: str) -> None:
             reply = module.answer(json.loads(line))
         except BadInput as refusal:
             reply = {"refusal": refusal.summary, "hint": refusal.hint}
+        except Failure as failure:
+            reply = {"failure": failure.summary, "hint": failure.hint}
         except Exception as error:
             reply = {"failure": f"{type(error).__name__}: {error}"[:300]}
         print(f"\n{mark}{json.dumps(reply, default=str)}", flush=True)

@@ -59,6 +59,8 @@ def sibling(name: str) -> types.ModuleType:
 
 @functools.cache
 def patch_maxtext() -> None:
+    if JOB["copies"]:
+        sibling("feed").apply(JOB["copies"])
     sibling("patches").apply(JOB, report)
     sibling("monitoring").apply(JOB, report)
     # Primus never has absl parse its flags, and from 0.2.18 Grain reads one as it starts a worker.

@@ -1,0 +1,121 @@
+"""Fetches a data set from the Hugging Face Hub as whole files of one commit, or finds it in the user's cache.
+
+A stream that breaks inside a compressed file can lose text in silence, so nothing is read as it arrives.
+"""
+
+import contextlib
+import errno
+import functools
+import importlib
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rocm_jax_install.base.errors import BadInput, Failure
+from rocm_jax_install.training import data_files
+
+from .readers import one_line
+
+T = TypeVar("T")
+_PAUSES = (1, 3, 9)
+_DOWNLOADS_AT_ONCE = 8
+_SHARD = re.compile(r"(.*)-\d+-of-(\d+)")
+
+
+class DataSet:
+    def __init__(self, text: str, part: data_files.Part, commit: str | None, downloads: str | None) -> None:
+        """`text` is OWNER/NAME[@REVISION]. Without `downloads`, files go to the Hub library's own cache."""
+        self._hub = importlib.import_module("huggingface_hub")
+        self.name, _, revision = text.partition("@")
+        self._downloads = downloads
+        self._snapshot: Path | None = None
+        constants = importlib.import_module("huggingface_hub.constants")
+        self._caches = [constants.HF_HUB_CACHE, constants.default_cache_path]
+        self.warnings: list[str] = []
+        self.commit, sizes = self._list(commit or revision or "main")
+        sizes = {name: size for name, size in sizes.items() if "/." not in f"/{name}"}
+        card = ""
+        if data_files.CARD in sizes:
+            card = Path(self.fetch(data_files.CARD)).read_text("utf-8-sig", errors="replace")
+        self.files = sorted(data_files.choose(self.name, sizes, card, part, needs_split=True))
+        # Code there is a script for loading the data, which we do not run.
+        if all(data_files.kind_of(name) == "code" or name == data_files.CARD for name in self.files):
+            raise BadInput(f"{self.name} has no data in a format that we read", hint=data_files.FORMATS)
+        if self._snapshot:
+            self._refuse_missing_shards()
+
+    def _list(self, revision: str) -> tuple[str, dict[str, int]]:
+        ask = functools.partial(self._hub.dataset_info, self.name, revision=revision, files_metadata=True)
+        self._snapshot = self._cached_snapshot(revision)
+        try:
+            info = self._retried(functools.partial(ask, timeout=60), pauses=() if self._snapshot else _PAUSES)
+        except Failure:
+            if not self._snapshot:
+                raise
+            self.warnings.append(f"The Hub is out of reach, so {self.name} is what lies in {self._snapshot}.")
+            found = (path for path in self._snapshot.rglob("*") if path.is_file())
+            sizes = {str(path.relative_to(self._snapshot)): path.stat().st_size for path in found}
+            return self._snapshot.name, sizes
+        self._snapshot = None
+        return info.sha, {each.rfilename: each.size or 1 for each in info.siblings}
+
+    def _cached_snapshot(self, revision: str) -> Path | None:
+        for cache in self._caches:
+            with contextlib.suppress(FileNotFoundError):
+                where = {"repo_type": "dataset", "revision": revision, "cache_dir": cache}
+                return Path(self._hub.snapshot_download(self.name, local_files_only=True, **where))
+        return None
+
+    def _refuse_missing_shards(self) -> None:
+        shards = Counter(found.groups() for name in self.files if (found := _SHARD.match(name)))
+        for (stem, total), count in shards.items():
+            if count < int(total):
+                raise BadInput(
+                    f"The cache has only {count} of the {int(total)} files {stem}-* of {self.name}",
+                    hint=f"With a network, run: hf download --repo-type dataset {self.name}",
+                )
+
+    def fetch(self, name: str) -> str:
+        where = {"repo_type": "dataset", "revision": self.commit}
+        for cache in self._caches:
+            if isinstance(path := self._hub.try_to_load_from_cache(self.name, name, cache, **where), str):
+                return path
+        download = functools.partial(self._hub.hf_hub_download, self.name, name, cache_dir=self._downloads)
+        return str(self._retried(functools.partial(download, **where), _PAUSES))
+
+    def fetch_all(self) -> Iterator[str]:
+        pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+        try:
+            yield from pool.map(self.fetch, self.files)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _retried(self, call: Callable[[], T], pauses: tuple[int, ...]) -> T:
+        try:
+            return call()
+        except Exception as error:
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self._refuse(error)
+            if not pauses or type(error).__name__ == "OfflineModeIsEnabled":
+                raise Failure(
+                    f"Cannot fetch {self.name} from the Hugging Face Hub: {one_line(error)}",
+                    hint="Run this again: whole files are kept. For a machine with no network, fetch it "
+                    f"first with `hf download --repo-type dataset {self.name}`.",
+                ) from None
+        time.sleep(pauses[0])
+        return self._retried(call, pauses[1:])
+
+    def _refuse(self, error: Any) -> None:
+        """If the Hub has answered, and said no."""
+        if type(error).__name__ == "RevisionNotFoundError":
+            raise BadInput(f"{self.name} has no such branch, tag or commit") from None
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+            raise BadInput(
+                f"Cannot read {self.name}: there is no such file here, and the Hub has or shows no such data",
+                hint="Check the name. A private or gated data set needs HF_TOKEN, and its licence accepted.",
+            ) from None
