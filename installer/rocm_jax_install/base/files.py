@@ -4,10 +4,12 @@ import contextlib
 import errno
 import fcntl
 import hashlib
+import itertools
 import json
 import os
 import shutil
 import stat
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -70,6 +72,22 @@ def link_or_copy(source: Path | str, destination: Path | str) -> None:
         os.link(source, destination, follow_symlinks=False)
     except OSError:
         shutil.copy2(source, destination, follow_symlinks=False)
+
+
+def dated(path: Path) -> Path:
+    return path.with_name(path.name + time.strftime("-%Y%m%d-%H%M%S"))
+
+
+def new_folder(parent: Path, name: str) -> Path:
+    """Make a folder that is named for the time, and that no other command in the same second gets."""
+    parent.mkdir(parents=True, exist_ok=True)
+    first = folder = dated(parent / name)
+    for number in itertools.count(2):
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+        folder = first.with_name(f"{first.name}-{number}")
+    return folder
 
 
 def claim_folder(folder: Path) -> bool:

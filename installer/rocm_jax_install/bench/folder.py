@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from rocm_jax_install.base import files
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.report import outputs, sweeps
 
@@ -41,7 +42,7 @@ def create(out: Path | None, parent: Path, model: str) -> Path:
     if out and (out / RUNS).exists():
         raise BadInput(f"{out / RUNS} exists, and a bench needs that name", hint="Name another --out.")
     try:
-        folder = out or outputs.new_folder(parent, name_for(model))
+        folder = out or files.new_folder(parent, name_for(model))
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from rocm_jax_install.base import files
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.commands._results import PATH, conclude, result_options
 from rocm_jax_install.host import gpu_models
@@ -72,7 +73,7 @@ def command(
     result = from_logs.report(logs, names, criteria, Cluster(_gpu(gpu), nodes, gpus_per_node), configured)
     wanted.add_comparison(result)
     if not out and not as_json:
-        out = outputs.new_folder(Path(), "report")
+        out = files.new_folder(Path(), "report")
     if out:
         outputs.write(out, result)
     wanted.add_rows(out, result, result.sweeps)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from rocm_jax_install.base import console
+from rocm_jax_install.base import console, files
 from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.commands._options import find_prefix, json_option, mark_in_use, prefix_option
 from rocm_jax_install.commands._results import PATH
@@ -40,7 +40,6 @@ def command(
     \b
       rocm-jax-install test tests/unit/attention_test.py -k flash -x
     """
-    from rocm_jax_install.report import outputs
     from rocm_jax_install.unit_tests import maxtext
 
     found = find_prefix(prefix)
@@ -49,7 +48,7 @@ def command(
     checkout = maxtext.find_checkout(generation, checkout)
     with tempfile.TemporaryDirectory() as spare:
         plugins = maxtext.report_plugins(found, generation, Path(spare), offline=offline)
-        folder = (out or outputs.new_folder(Path(), "tests")).absolute()
+        folder = (out or files.new_folder(Path(), "tests")).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         show = console.say if as_json else console.emit
         outcome = maxtext.run(generation, checkout, plugins, folder, arguments, cloud=cloud, show=show)

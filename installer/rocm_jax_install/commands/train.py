@@ -1,10 +1,8 @@
 """`train`: from a model's name to a training run."""
 
 import contextlib
-import itertools
 import os
 import re
-import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -220,19 +218,12 @@ def _new_folder(model: str, options: dict[str, Any]) -> Iterator[Path]:
     """Made at once, so that no other command takes the name. It goes again if the command is refused."""
     from rocm_jax_install.runs.folder import remove_if_empty
 
-    runs, name = (
-        Path.cwd() / "runs",
-        re.sub(r"[^\w.-]+", "-", Path(model).name) + time.strftime("-%Y%m%d-%H%M%S"),
-    )
+    runs, name = Path.cwd() / "runs", re.sub(r"[^\w.-]+", "-", Path(model).name)
     new = [] if runs.exists() else [runs]
     if options["dry_run"] or not files.can_write(runs):
-        yield runs / name
+        yield files.dated(runs / name)
         return
-    for number in itertools.count(1):
-        folder = runs / (name if number == 1 else f"{name}-{number}")
-        with contextlib.suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            break
+    folder = files.new_folder(runs, name)
     try:
         yield folder
     except BaseException:

@@ -1,8 +1,6 @@
 """Writes a result in all its forms, for `bench` and `report` alike."""
 
 import base64
-import datetime
-import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,21 +12,6 @@ from rocm_jax_install.report import result as results
 from rocm_jax_install.report.result import Result, RunResult
 
 PAGE, _JUNIT, _PLOTS = "report.html", "junit.xml", "loss-[0-9]*-*.png"
-
-
-def new_folder(parent: Path, name: str) -> Path:
-    """A folder of its own, named for the time."""
-    stem = f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
-    for attempt in itertools.count(1):
-        folder = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
-        try:
-            folder.mkdir(parents=True)
-        except FileExistsError:
-            if not folder.exists():
-                raise
-        else:
-            break
-    return folder
 
 
 def earlier_result(folder: Path) -> Result | None:

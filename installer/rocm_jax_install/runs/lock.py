@@ -42,7 +42,7 @@ class _Holder(Versioned):
 def _holder(path: Path) -> _Holder | None:
     if not path.exists() or not path.stat().st_size:
         return None
-    return read_stored(_Holder, path, hint="If it is not yours, delete it. Else choose another --output.")
+    return read_stored(_Holder, path, hint="If it is not yours, delete it. Else choose another folder.")
 
 
 def _take(path: Path, descriptor: int, kind: int) -> bool:
@@ -72,7 +72,7 @@ def held(path: Path) -> Iterator[None]:
     with path.open("a") as file:
         is_ours, holder = _take(path, file.fileno(), fcntl.LOCK_EX), _holder(path)
         if not is_ours:
-            hint = "Stop that one first, or choose another --output."
+            hint = "Stop that one first, or choose another folder."
             if not files.has_flock(path.parent):
                 hint += f" If it is gone, delete {path}."
             details = [f"process {holder.pid} on {holder.host}, since {holder.since}"] if holder else []
