@@ -114,6 +114,15 @@ def test_a_batch_script_gets_whole_nodes(lab, command):
     assert granted(lab) == WHOLE
 
 
+def test_the_model_of_gpu_is_known_before_the_queue(lab):
+    code = (
+        f"import os, sys; sys.path.insert(0, '{cli.ROOT}/installer')\n"
+        "from rocm_jax_install.cluster.launchers.slurm_request import gpu_model\n"
+        "print(gpu_model([], os.environ).name, gpu_model(['--gres=gpu:mi325x:8'], os.environ).name)"
+    )
+    assert lab.shell(shlex.join([cli.PROGRAM[0], "-c", code])).split() == ["MI300X", "MI325X"]
+
+
 @pytest.mark.parametrize(("gres", "gpus"), [("gpu", 8), (None, 0)])
 def test_a_cluster_with_untyped_gpus_or_none_that_slurm_knows(tmp_path, stack, gres, gpus):
     with start_lab(tmp_path, stack, gres) as lab:

@@ -191,3 +191,27 @@ def test_many_ranks_in_one_large_log(tmp_path, late_loss, code):
     folder_of(tmp_path, {"all.log": text, "own.log": own})
     shared, alone = run("report", "all.log", "own.log", "--json", cwd=tmp_path, expect=code).json["sweeps"]
     assert (shared["steps"], shared["metrics"]) == (1000, pytest.approx(alone["metrics"]))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "Total memory size: 180.0 GB, Output size: 49.3 GB\n",
+        "[train] Total estimated memory size: 180.0 GB, e\n[eval] Total estimated memory size: 60.0 GB, e\n",
+    ],
+    ids=["MaxText 0.2.3", "MaxText 0.2.5"],
+)
+def test_the_predicted_memory_stands_beside_the_logs(tmp_path, lines):
+    lines += (
+        "\tUsing (GB) 49.5 / 186.23 (26.580035%) on rocm:0\n\tUsing (GB) 9.1 / 2000.0 (0.455000%) -->  A\n"
+    )
+    folder = folder_of(tmp_path / "run", {"rank-0.log": lines + steps(0, 9, planned=10)})
+    predicted = {"predicted_gib": 177.3, "allowed_gib": 186.2}
+    record(
+        folder,
+        {"started": START, "ended": START + 99, "ending": "finished", "logs": ["rank-0.log"], **predicted},
+    )
+    shown = run("report", folder, "--out", tmp_path / "out").stdout
+    assert re.search(
+        r"memory +180\S* GiB/GPU +predicted 177.3 \(-1.5%\); JAX had 186.2, predicted 186.2", shown
+    )

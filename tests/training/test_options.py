@@ -104,7 +104,9 @@ def test_on_gpus_the_mesh_is_per_node_and_the_weights_must_fit(cpu_prefix, tmp_p
     (tmp_path / "current").symlink_to(generation)
     words = ["train", "llama3.1-405b", "--prefix", tmp_path, "--nodes=4", "--gpus-per-node=8", "--dry-run"]
     assert "about 608.8 GB on each GPU" in cli.run(*words).stdout
-    assert "Warning" not in cli.run(*words, "dcn_fsdp_parallelism=-1", "dcn_data_parallelism=1").stdout
+    sharded = cli.run(*words, "dcn_fsdp_parallelism=-1", "dcn_data_parallelism=1").stdout
+    assert re.findall("Warning: (.*?):", sharded) == ["The step's memory was not checked"]
+    assert "alone need" not in sharded
     refusal = cli.run(*words, "ici_fsdp_parallelism=32", expect=2).stderr
     assert "cannot make 8, the number of devices of each node" in refusal
 

@@ -102,7 +102,7 @@ def test_single_flags_go_on_top_of_primuss_tuning(stacks, release, tmp_path):
     wanted = {"--xla_dump_to": "/x", "--xla_gpu_autotune_level": "2", "--xla_gpu_enable_triton_gemm": "false"}
     assert wanted.items() <= flags.items()
     assert ("--xla_the_recipes" in flags) == (release == "v26.10")
-    assert real["XLA_PYTHON_CLIENT_MEM_FRACTION"] == (".9" if release == "v26.5" else "0.96")
+    assert real["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.96"
 
 
 @pytest.mark.parametrize("route", [[], ["--direct"]])

@@ -94,7 +94,9 @@ def command(words: tuple[str, ...], **options: Any) -> int:
     unused = plan.log_dir / f"{folder.name_for(plan.suite.model)}-TIME"
     shown = unused if options["resume"] else out or unused
     launches = {
-        each.name: launch.describe(generation, each.within(shown), plan.nodes, environ)
+        each.name: launch.describe(
+            generation, each.within(shown), plan.nodes, environ, is_shown=options["dry_run"]
+        )
         for each in plan.launches
     }
     if options["sbatch"]:

@@ -152,7 +152,7 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
         flags = {**options, "output": training.folder}
         script = _nodes.batch_script(request, prefix.path, flags, [model, *overrides])
         if options["dry_run"] or not (training.data or training.tokenizer):
-            launch.describe(generation, training, request, environ)
+            launch.describe(generation, training, request, environ, is_shown=False)
             return console.emit(script)
         with preparation.prepared(generation, training, request, environ) as run:
             console.say("\n".join(description.data(run)))

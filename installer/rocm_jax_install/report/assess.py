@@ -114,7 +114,22 @@ def health(name: str, evidence: Evidence, *, gated: bool) -> RunResult:
         result.checks.append(
             Check(name="devices", status=status, value=logged, expected=expected, detail=detail)
         )
+    if record and record.predicted_gib:
+        result.checks.append(_memory(record.predicted_gib, record.allowed_gib, evidence.text))
     return result
+
+
+def _memory(predicted: float, allowed: float | None, text: LogText) -> Check:
+    """The step's size as XLA compiled it on the GPUs, beside the prediction that was made without them."""
+    check = Check(name="memory", status="N/A", unit="GiB/GPU", detail=f"predicted {predicted:.1f}")
+    if not text.step_gib:
+        check.detail += "; the log has no figure"
+        return check
+    check.status, check.value = "RECORD", text.step_gib
+    check.detail += f" ({predicted / text.step_gib - 1:+.1%})"
+    if allowed and text.allowed_gib:
+        check.detail += f"; JAX had {text.allowed_gib:.1f}, predicted {allowed:.1f}"
+    return check
 
 
 def add_metrics(result: RunResult, evidence: Evidence, hardware: Hardware, criteria: Criteria) -> None:

@@ -17,6 +17,9 @@ _FACTS = {
         rb": ?([^\s\x1b]{0,100})",
         b"System Information: ": rb"(Jax Version|Jaxlib Version): ([^\s\x1b]{1,100})",
         b"Num_": rb"(devices): (\d{1,9})",
+        # MaxText's GB are GiB. From 0.2.5 it prints the evaluation's step too, after "[eval] ".
+        b"Total ": rb"(?<!\[eval\] Total )(?:estimated )?(memory) size: (\d{1,9}\.\d) GB",
+        b"Using ": rb"\(GB\) [\d.]{1,12} (/) (\d{1,9}(?:\.\d+)?) \([\d.]{1,12}%\) on ",
         b"inished ": rb"(save) in *(\d+(?:\.\d+)?) *second",
         b"/jax/orbax/": rb"(read)\b.{0,400}?time elapsed: *(\d+(?:\.\d+)?) *s",
     }.items()
@@ -30,6 +33,9 @@ class LogText:
         self.settings: dict[str, str] = {}
         self.save_seconds: float | None = None
         self.load_seconds: float | None = None
+        # On each device: the step as it was compiled there, and all that JAX had.
+        self.step_gib: float | None = None
+        self.allowed_gib: float | None = None
         # The first line that matches an error pattern.
         self.error: str | None = None
         self._search = TextSearch(_FACTS)
@@ -74,6 +80,10 @@ class LogText:
     def _note(self, name: str, value: str) -> None:
         if name == "save":
             self.save_seconds = float(value)
+        elif name == "memory":
+            self.step_gib = float(value)
+        elif name == "/":
+            self.allowed_gib = float(value)
         elif name == "read":
             self.load_seconds = max(self.load_seconds or 0.0, float(value))
         else:

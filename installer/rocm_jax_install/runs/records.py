@@ -38,6 +38,9 @@ class Attempt(Stored):
     # By rank, relative to the run's folder.
     logs: list[str] = []
     planned_steps: int | None = None
+    # On each GPU: what the step was predicted to take, and what JAX was expected to have.
+    predicted_gib: float | None = None
+    allowed_gib: float | None = None
     # The step of the checkpoint that it restored.
     resumed_from: int | None = None
     first_step: int | None = None

@@ -64,7 +64,7 @@ def summary(run: Preparation) -> list[str]:
         lines.append(f"Resuming from the checkpoint of step {step}.")
     if run.changes:
         lines += ["Changed since the last launch:", *(f"  {change}" for change in run.changes)]
-    return [*lines, *recipe.notes]
+    return [*lines, *run.fit.lines, *recipe.notes]
 
 
 def _row(key: str, choice: Choice, remark: str = "") -> str:

@@ -39,11 +39,20 @@ class Outcome:
     was_objected_to: bool
 
 
-def describe(generation: Generation, training: Training, request: Nodes, environ: Mapping[str, str]) -> str:
-    """What `train` would run, or its refusal. It reaches no node, and writes nothing."""
+def describe(
+    generation: Generation,
+    training: Training,
+    request: Nodes,
+    environ: Mapping[str, str],
+    *,
+    is_shown: bool = True,
+) -> str:
+    """What `train` would run, or its refusal. It reaches no node, and writes only to caches."""
     run = Preparation(generation, replace(training, folder=training.folder.absolute()), request, environ)
     run.folder.refuse_strangers()
     run.prepare(writes=False)
+    if not is_shown:
+        run.fit.tell()
     return description.in_full(run, preview.placeholder_nodes(request, environ, generation), run.settings)
 
 

@@ -21,7 +21,17 @@ from rocm_jax_install.runs.checkpoints import Survey
 from rocm_jax_install.runs.folder import EVALUATION_DATA, TRAINING_DATA, RunFolder
 from rocm_jax_install.runs.records import Origin, RunRecord
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import checks, compilation_cache, copies, epochs, ranks, resuming, validation
+from rocm_jax_install.training import (
+    checks,
+    compilation_cache,
+    copies,
+    epochs,
+    fitting,
+    ranks,
+    resuming,
+    target,
+    validation,
+)
 from rocm_jax_install.training import recipe as recipes
 from rocm_jax_install.training.copies import Copier, Tokenizer
 from rocm_jax_install.training.layers import USERS
@@ -39,13 +49,21 @@ class Preparation:
     # What differs from the launch that is resumed.
     changes: Sequence[str] = ()
     warnings: list[str] = field(default_factory=list)
+    fit: fitting.Fit = field(default_factory=fitting.Fit)
+    # Whether no node will be reached.
+    is_preview: bool = False
     # For the nodes as we expect them, and then as they are.
     recipe: Recipe = field(init=False)
     settings: list[Settings] = field(init=False)
+    _planned_for: tuple[Nodes, Sequence[Node], Mapping[str, str]] = field(init=False)
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.training.folder)
+
+    @property
+    def has_queue(self) -> bool:
+        return launcher_for(self.request, self.environ).has_queue
 
     @property
     def _resumed(self) -> RunRecord | None:
@@ -64,6 +82,7 @@ class Preparation:
     def plan(self, request: Nodes, nodes: Sequence[Node], environ: Mapping[str, str]) -> None:
         """Work out the recipe, and each rank's variables."""
         generation, training, record = self.generation, self.training, self.generation.record()
+        self._planned_for = (request, nodes, environ)
         self.settings = variables.for_nodes(request, nodes, environ, record.platform, training.variables)
         self.recipe = recipes.build(generation, record, training, nodes[0], self.settings[0], self.tokenizer)
         for each in self.settings:
@@ -86,6 +105,12 @@ class Preparation:
         if resolved:
             checks.refuse_uneven_batch(resolved)
             warnings += checks.capacity_warnings(resolved, recipe, node, is_local)
+        self.fit = fitting.check(self, self._asked, node, resolved)
+        if self.fit.batch != self.training.fitted_batch:
+            self.training = replace(self.training, fitted_batch=self.fit.batch)
+            self.plan(*self._planned_for)
+            return self.check(node)
+        warnings += self.fit.warnings
         self.warnings += [each for each in warnings if each not in self.warnings]
         return values
 
@@ -141,6 +166,8 @@ class Preparation:
         request, environ = self.request, {**self.environ, **self.training.variables, **self.request.variables}
         if request.needs_gpus and not environ.keys() & {"GPUS_PER_NODE", *VISIBILITY_VARIABLES}:
             request = replace(request, gpus_per_node=launcher_for(request, self.environ).expected_gpus())
+        self.is_preview, gpu = not writes, target.expected_gpu(self.generation.record(), request, environ)
+        self.training = replace(self.training, expected_gpu=gpu)
         nodes = preview.placeholder_nodes(request, self.environ, self.generation)
         self.plan(request, nodes, self.environ)
         if token := self.settings[0].get("HF_TOKEN"):
@@ -214,6 +241,8 @@ def prepared(
             validation.close()
         if training.compilation_cache:
             compilation_cache.trim(training.compilation_cache, environ)
+        if run.has_queue and run.fit.lines:
+            console.say("\n".join(run.fit.lines))
         for warning in run.warnings:
             console.warn(warning)
         yield run

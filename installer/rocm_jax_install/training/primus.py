@@ -10,6 +10,10 @@ import yaml
 from rocm_jax_install.training import configs
 from rocm_jax_install.training.configs import Table
 
+MEMORY_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+# The batches of Primus's configs are tuned for this share, which it takes only where none is set.
+USUAL_MEMORY_FRACTION = ".97"
+
 
 def _trainer(experiment: Path) -> Table:
     return (configs.read(experiment).get("modules") or {}).get("pre_trainer") or {}
@@ -18,6 +22,12 @@ def _trainer(experiment: Path) -> Table:
 def overrides(experiment: Path) -> Table:
     """The options of MaxText that an experiment sets itself."""
     return _trainer(experiment).get("overrides") or {}
+
+
+def variables(experiment: Path) -> dict[str, str]:
+    """Those of the experiment's `env` block."""
+    block = configs.read(experiment).get("env")
+    return {name: str(value) for name, value in block.items()} if isinstance(block, dict) else {}
 
 
 def inherited(checkout: Path, experiment: Path) -> list[Path]:

@@ -58,6 +58,9 @@ def add_variables(
     if recipe.route == "primus":
         variables.default(settings, "DATA_PATH", cache / "primus", source)
         variables.default(settings, "DUMP_HLO_DIR", cache / "xla_dump", source)
+    if recipe.route == "primus" and recipe.on_gpus:
+        share = primus.variables(recipe.config).get(primus.MEMORY_FRACTION, primus.USUAL_MEMORY_FRACTION)
+        variables.default(settings, primus.MEMORY_FRACTION, share, "Primus's own, which env.sh would hide")
 
 
 def _there(path: Path, generation: Generation, node: Node) -> Path:

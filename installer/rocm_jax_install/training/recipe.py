@@ -31,6 +31,8 @@ from rocm_jax_install.training.layers import INHERITED, USERS, Layer, Options
 from rocm_jax_install.training.models import Model
 from rocm_jax_install.training.target import Target, find_target
 
+BATCH = "per_device_batch_size"
+FITTED = "the largest that fits the GPUs"
 _PRIMUS_GPUS = 8
 _REMEMBERED = "remembered from an earlier launch"
 
@@ -71,6 +73,9 @@ class Training:
     # The launch whose options this one takes up, and whether it left checkpoints to go on from.
     earlier: RunRecord | None = None
     resumes: bool = False
+    # The model of GPU that the nodes are said to have, and the batch that the checks have chosen for it.
+    expected_gpu: str | None = None
+    fitted_batch: float | None = None
 
 
 @dataclass(frozen=True)
@@ -181,7 +186,7 @@ def build(
     model = named or models.catalogue(generation).get(stated) or Model(stated)
     _add_preset(options, model, models.maxtext_configs(generation))
 
-    target = find_target(record, node, settings, named, precision)
+    target = find_target(record, node, settings, named, precision, training.expected_gpu)
     experiment = named.primus_config(target.gpu, target.arch, precision) if named else None
     why_direct, dropped = _why_direct(record, training, named, experiment), list[str]()
     if why_direct:
@@ -197,6 +202,7 @@ def build(
     if precision:
         options.add(Layer.FLAG, "--precision", {"quantization": models.quantization(precision, target.arch)})
     _add_size(options, training, model, tokenizer)
+    _add_fitted_batch(options, training)
     _add_data(options, training, tokenizer)
     _add_defaults(options, training, model, target)
     paths.make_absolute(options, training.earlier.directory if training.earlier else None)
@@ -332,6 +338,16 @@ def _add_size(options: Options, training: Training, model: Model, tokenizer: Tok
     if ours != open_axes:
         for key in ours:
             options.restate(key, 1)
+
+
+def _add_fitted_batch(options: Options, training: Training) -> None:
+    if not options.is_from(BATCH, *INHERITED):
+        return
+    began_with = training.earlier.options.get(BATCH) if training.earlier and training.resumes else None
+    if training.fitted_batch:
+        options.add(Layer.DEFAULT, FITTED, {BATCH: training.fitted_batch})
+    elif began_with not in (None, options[BATCH]):
+        options.add(Layer.DEFAULT, "as the run began", {BATCH: began_with})
 
 
 def _add_data(options: Options, training: Training, tokenizer: Tokenizer | None) -> None:

@@ -37,6 +37,8 @@ class Recorder:
             compute_units=gpus[0].compute_units if gpus else None,
             logs=[folder.log(node.rank).name for node in self.nodes],
             planned_steps=recipe.planned_steps,
+            predicted_gib=run.fit.predicted_gib,
+            allowed_gib=run.fit.allowed_gib,
             resumed_from=good,
             checkpoint=good,
             checkpoint_bytes=checkpoints.size_of(recipe.checkpoints, good),

@@ -15,7 +15,7 @@ from rocm_jax_install.training import models, primus, ranks
 from rocm_jax_install.training.helper import Helper
 from rocm_jax_install.training.recipe import Recipe
 
-_USUAL_GPUS = 8
+USUAL_GPUS = 8
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Resolved:
 
 
 # MaxText takes seconds to import, so all the trainings of a bench share the process and its answers.
-_helpers: dict[Generation, Helper] = {}
+_helpers: dict[tuple[Generation, str | None], Helper] = {}
 _answers: dict[tuple[Generation, str], Resolved | None] = {}
 
 
@@ -35,12 +35,24 @@ def helper(generation: Generation, environ: Mapping[str, str]) -> Helper | None:
     """None if this MaxText cannot be asked."""
     if not (models.maxtext_configs(generation) / "pyconfig.py").exists():
         return None
-    neutral = {name: value for name, value in environ.items() if not name.startswith(("M_", "JAX_"))}
-    return _helpers.setdefault(generation, Helper(generation, "validate", neutral))
+    return _helpers.setdefault((generation, None), Helper(generation, "validate", _neutral(environ)))
+
+
+def compiler(generation: Generation, environ: Mapping[str, str], xla_flags: str) -> Helper:
+    """XLA reads its flags once, so other flags take another process. Only one lives at a time."""
+    key = (generation, xla_flags)
+    for other, each in _helpers.items():
+        if other != key and other[1] is not None:
+            each.close()
+    return _helpers.setdefault(key, Helper(generation, "compile_step", _neutral(environ)))
+
+
+def _neutral(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if not name.startswith(("M_", "JAX_"))}
 
 
 def close() -> None:
-    """Free the memory of the process. Its answers are kept."""
+    """Free the memory of the processes. Their answers are kept."""
     for each in _helpers.values():
         each.close()
 
@@ -51,7 +63,7 @@ def resolve(
     """Raises what MaxText would. None if it cannot be asked."""
     if not (maxtext := helper(generation, environ)):
         return None
-    request = _request(generation, recipe, settings)
+    request = request_for(generation, recipe, settings)
     key = (generation, json.dumps(request, default=str))
     if key not in _answers:
         try:
@@ -65,22 +77,27 @@ def resolve(
     return _answers[key]
 
 
-def _request(generation: Generation, recipe: Recipe, settings: Settings) -> dict[str, object]:
+def request_for(
+    generation: Generation, recipe: Recipe, settings: Settings, changes: Mapping[str, object] | None = None
+) -> dict[str, object]:
+    """The question to a helper about this recipe, with some options changed."""
+    arguments = {**recipe.arguments, **(changes or {})}
     # The run's own paths do not matter to it, and without them one answer serves every folder.
-    options = {
-        key: "/folder" if isinstance(value, Path) else value for key, value in recipe.arguments.items()
-    }
+    options = {key: "/folder" if isinstance(value, Path) else value for key, value in arguments.items()}
     nodes, per_node = int(settings["NNODES"].value), recipe.target.devices_per_node
     experiment = None
     if recipe.route == "primus":
         experiment = primus.experiment(recipe.config, recipe.config.parent, options, recipe.dropped, ())
     return {
-        "devices": nodes * (per_node or _USUAL_GPUS),
+        "devices": nodes * (per_node or USUAL_GPUS),
         "devices_are_known": per_node is not None,
         # To JAX, the GPUs of each node are one slice.
         "slices": nodes if recipe.on_gpus else 1,
+        # MaxText refuses an option that is both a variable and an argument.
         "variables": {
-            name: value for name, value in variables.values(settings).items() if name.startswith("M_")
+            name: value
+            for name, value in variables.values(settings).items()
+            if name.startswith("M_") and name[2:].lower() not in (changes or {})
         },
         "primus": generation.path / "Primus",
         "arguments": [recipe.config, *(ranks.argument(key, value) for key, value in options.items())],

@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 
 from rocm_jax_install.base.errors import BadInput, UnfitHost
 from rocm_jax_install.cluster.hosts import Nodes
+from rocm_jax_install.host.gpu_models import GpuModel
 
 TIMEOUT_VARIABLE = "ROCM_JAX_NODE_TIMEOUT"
 
@@ -78,6 +79,15 @@ class Launcher(abc.ABC):
     def expected_gpus(self) -> int | None:
         """How many GPUs each rank will get, if that is known before the nodes are reached."""
         return self.nodes.gpus_per_node
+
+    def expected_gpu_model(self) -> GpuModel | None:
+        """The model that every node will have, if that is known before they are reached."""
+        return None
+
+    @property
+    def has_queue(self) -> bool:
+        """Whether the nodes must be waited for."""
+        return False
 
     @property
     def requeued(self) -> bool:

@@ -20,6 +20,7 @@ from rocm_jax_install.cluster.launchers import slurm_queries, slurm_request
 from rocm_jax_install.cluster.launchers.base import AgentCommand, Interruption, Launcher, Link
 from rocm_jax_install.cluster.launchers.slurm_queries import JobStatus
 from rocm_jax_install.cluster.launchers.slurm_request import asks_for_gpus
+from rocm_jax_install.host.gpu_models import GpuModel
 
 _NO_SLURM = "--nodes N uses Slurm. Without it, name the nodes with --hosts."
 # salloc keeps the nodes while this runs, and this ends with its standard input, so even with a killed caller.
@@ -144,6 +145,15 @@ class Slurm(Launcher):
         if self.job or asks_for_gpus(self.nodes.options):
             return None
         return self._usual_gpus() or None
+
+    def expected_gpu_model(self) -> GpuModel | None:
+        if self.job or not shutil.which("sinfo", path=self.env.get("PATH")):
+            return None
+        return slurm_request.gpu_model(self.nodes.options, self.env)
+
+    @property
+    def has_queue(self) -> bool:
+        return not self.job
 
     def _status(self) -> JobStatus:
         return slurm_queries.job_status(str(self.job), self.env)

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.launchers.slurm_queries import GPUS_UNKNOWN, gpu_count, query
+from rocm_jax_install.host import gpu_models
+from rocm_jax_install.host.gpu_models import GpuModel
 
 _GPU_OPTION = re.compile(
     r"-G|--gpus|--ntasks-per-gpu|(--(gres|tres-per-task)=)?(.*,)?(gres[:/])?gpu[:=]|--gres=gpu"
@@ -35,8 +37,8 @@ def _value(options: Sequence[str], short: str, long: str) -> str | None:
     return found
 
 
-def usual_node(options: Sequence[str], env: Mapping[str, str]) -> tuple[int, int]:
-    """The GPUs and CPUs of the commonest kind of node that the options allow. GPU nodes come first."""
+def _allowed_nodes(options: Sequence[str], env: Mapping[str, str]) -> list[list[str]]:
+    """The partition, features, CPUs and generic resources of each node that the options allow."""
     partition = (
         _value(options, "-p", "--partition") or env.get("SALLOC_PARTITION") or env.get("SBATCH_PARTITION")
     )
@@ -52,7 +54,21 @@ def usual_node(options: Sequence[str], env: Mapping[str, str]) -> tuple[int, int
     if not partition:
         # A star marks the default partition.
         rows = [row for row in rows if row[0].endswith("*")] or rows
-    rows = [row for row in rows if features.intersection(row[1].split(","))] or rows
+    return [row for row in rows if features.intersection(row[1].split(","))] or rows
+
+
+def gpu_model(options: Sequence[str], env: Mapping[str, str]) -> GpuModel | None:
+    """The type that the options ask for, or that all the allowed GPU nodes have as a type or a feature."""
+    if asked := gpu_models.by_name(" ".join(filter(_GPU_OPTION.match, options))):
+        return asked
+    rows = [row for row in _allowed_nodes(options, env) if gpu_count(row[3])]
+    found = {gpu_models.by_name(gres) or gpu_models.by_name(features) for _, features, _, gres in rows}
+    return found.pop() if len(found) == 1 else None
+
+
+def usual_node(options: Sequence[str], env: Mapping[str, str]) -> tuple[int, int]:
+    """The GPUs and CPUs of the commonest kind of node that the options allow. GPU nodes come first."""
+    rows = _allowed_nodes(options, env)
     kinds = collections.Counter((gpu_count(gres), int(cpus)) for _, _, cpus, gres in rows)
     return max(kinds, key=lambda kind: (kind[0] > 0, kinds[kind], kind), default=(0, 0))
 

@@ -129,7 +129,8 @@ def fill_mesh(pyconfig: Any, config: Any, devices: int) -> dict[str, int]:
     return sizes
 
 
-def answer(request: Table) -> Table:
+def configure(request: Table) -> Any:
+    """MaxText's config, as the ranks would have it."""
     pyconfig = warm_up()
     with tempfile.TemporaryDirectory() as folder, as_on_the_nodes(pyconfig, request):
         arguments, shape = request["arguments"], dict[str, Any]()
@@ -140,6 +141,11 @@ def answer(request: Table) -> Table:
             validate_for_training(pyconfig, config)
         except (ValueError, AssertionError, NotImplementedError) as error:
             raise refusal(error) from None
-    mesh = fill_mesh(pyconfig, config, request["devices"]) if request["devices_are_known"] else {}
+    return config
+
+
+def answer(request: Table) -> Table:
+    config = configure(request)
+    mesh = fill_mesh(warm_up(), config, request["devices"]) if request["devices_are_known"] else {}
     values = {key: getattr(value, "value", value) for key, value in config.get_keys().items()}
     return {"values": values, "mesh": mesh}
