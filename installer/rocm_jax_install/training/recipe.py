@@ -11,17 +11,17 @@ from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.cluster.variables import Settings
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.runs.folder import EVALUATION_DATA, TRAINING_DATA, RunFolder
-from rocm_jax_install.runs.records import Command, RunRecord
+from rocm_jax_install.runs.records import RunRecord
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import (
-    configs,
+    choices,
     defaults,
     epochs,
     known_failures,
     learning,
     models,
     paths,
-    primus,
+    routes,
     unread,
 )
 from rocm_jax_install.training.copies import Tokenizer
@@ -33,8 +33,6 @@ from rocm_jax_install.training.target import Target, find_target
 
 BATCH = "per_device_batch_size"
 FITTED = "the largest that fits the GPUs"
-_PRIMUS_GPUS = 8
-_REMEMBERED = "remembered from an earlier launch"
 
 
 @dataclass(frozen=True)
@@ -181,19 +179,19 @@ def build(
     """`node` and `settings` are the first rank's."""
     named, config, precision = subject(generation, training)
     options, notes = Options(), list[str]()
-    _add_users_choices(options, config, models.maxtext_configs(generation), training, settings)
+    choices.add(options, config, models.maxtext_configs(generation), training, settings)
     stated = str(options.get("model_name", "default"))
     model = named or models.catalogue(generation).get(stated) or Model(stated)
-    _add_preset(options, model, models.maxtext_configs(generation))
+    choices.add_preset(options, model, models.maxtext_configs(generation))
 
     target = find_target(record, node, settings, named, precision, training.expected_gpu)
     experiment = named.primus_config(target.gpu, target.arch, precision) if named else None
-    why_direct, dropped = _why_direct(record, training, named, experiment), list[str]()
+    why_direct, dropped = routes.why_direct(record, training, named, experiment), list[str]()
     if why_direct:
-        _add_direct_route(options, named, target, record, why_direct)
+        routes.add_direct(options, named, target, record, why_direct)
     else:
         assert experiment
-        config, dropped = experiment, _add_primus_route(options, experiment, generation, target)
+        config, dropped = experiment, routes.add_primus(options, experiment, generation, target)
         notes += [f"Left out, as only ROCm's MaxText has it: {key}." for key in dropped]
         if model.precision_of(experiment) == (models.quantization(precision, target.arch) or precision):
             # A config for this precision has its own way to get it, such as Turbo's.
@@ -229,102 +227,6 @@ def build(
     return Recipe(
         model.name, config, why_direct, options, target, dropped, shape_keys, needs_autotuning, notes
     )
-
-
-def _add_users_choices(
-    options: Options, config: Path, shipped: Path, training: Training, settings: Settings
-) -> None:
-    chain = configs.lineage(config, shipped)
-    options.add(Layer.BASE, "MaxText", configs.merged(chain))
-    own: dict[str, tuple[object, str]] = {}
-    for path in reversed(chain):
-        if not path.samefile(shipped / "base.yml"):
-            own |= {key: (value, str(path)) for key, value in configs.read(path).items()}
-    for name, setting in settings.items():
-        if name.startswith("M_") and name[2:].lower() in configs.read(shipped / "base.yml"):
-            own[name[2:].lower()] = (configs.parse_value(setting.value), name)
-    for key, (value, source) in own.items():
-        # An empty value, as in a copy of base.yml, is no choice. But no limit on checkpoints is one.
-        if key != "base_config" and (value not in ("", None, "None") or key == defaults.KEEP):
-            options.add(Layer.CONFIG, source, {key: value})
-
-    earlier = training.earlier.command if training.earlier else Command()
-    removed = {key: value for key, value in earlier.configured.items() if key not in own}
-    options.add(Layer.REMEMBERED_CONFIG, _REMEMBERED, removed)
-    # A line of the config that has been edited since is the later wish, and so is another --precision.
-    configured = options.within(Layer.CONFIG).items()
-    edited = {key for key, choice in configured if earlier.configured.get(key, choice.value) != choice.value}
-    if training.precision != earlier.flags.get("precision"):
-        edited.add("quantization")
-    for source, words in (
-        (_REMEMBERED, {key: value for key, value in earlier.overrides.items() if key not in edited}),
-        ("the command line", training.overrides),
-    ):
-        passed = {key: value for key, value in words.items() if key not in ("base_config", "hf_access_token")}
-        options.add(Layer.COMMAND_LINE, source, passed)
-
-
-def _add_preset(options: Options, model: Model, shipped: Path) -> None:
-    """MaxText lets the preset beat a config without a word, so the user's own values are passed again."""
-    preset, base = model.shape(), configs.read(shipped / "base.yml")
-    options.add(Layer.PRESET, "the model", preset)
-    for key in [key for key in preset if options.is_from(key, Layer.REMEMBERED_CONFIG, Layer.CONFIG)]:
-        if options.choices[key].source.startswith("M_"):
-            continue
-        if options[key] in (preset[key], base.get(key)):
-            # As in a copy of base.yml.
-            options.drop(key)
-        else:
-            options.restate(key, options[key])
-
-
-def _why_direct(
-    record: Installed, training: Training, named: Model | None, experiment: Path | None
-) -> str | None:
-    if training.direct:
-        return "as asked"
-    if not named or "base_config" in training.overrides:
-        return "the config is MaxText's own"
-    if "primus" not in record.stages:
-        return "Primus is not installed"
-    return None if experiment else "Primus has no config for this model and GPU"
-
-
-def _add_direct_route(
-    options: Options, named: Model | None, target: Target, record: Installed, why: str
-) -> None:
-    if named and not (named.preset and named.preset.stem == named.name):
-        raise BadInput(
-            f"`{named.name}` runs only through Primus, which is not used here: {why}",
-            hint="Its configs: " + ", ".join(f"{gpu} in {each or 'bf16'}" for gpu, each in named.primus),
-        )
-    possible = ("cpu",) if target.on_cpu else ("gpu", "cpu")
-    if not (options.is_from("hardware", *USERS) and str(options["hardware"]).startswith(possible)):
-        options.add(Layer.FLAG, f"the {record.release} release", {"hardware": possible[0]})
-    if named:
-        options.add(Layer.FLAG, "the model's name", {"model_name": named.name})
-        options.add(Layer.DEFAULT, "our default, untuned", defaults.untuned(named, target.has_te))
-
-
-def _add_primus_route(
-    options: Options, experiment: Path, generation: Generation, target: Target
-) -> list[str]:
-    """Returns the keys of the experiment that this MaxText lacks."""
-    known, theirs = options.within(Layer.BASE), dict(primus.overrides(experiment))
-    shape = theirs.pop("override_model", None) or {}
-    dropped = [key for key in theirs if target.on_cpu and key not in known]
-    for path in primus.inherited(generation.path / "Primus", experiment):
-        values = {key: value for key, value in configs.read(path).items() if key in known}
-        options.add(Layer.PRIMUS, f"Primus's {path.name}", values)
-    source = f"Primus's {experiment.name}"
-    options.add(Layer.PRIMUS, source, {key: value for key, value in theirs.items() if key not in dropped})
-    options.add(Layer.PRESET, source, shape)
-    if target.on_cpu or target.devices_per_node not in (None, _PRIMUS_GPUS):
-        mesh = {"ici_fsdp_parallelism": -1, "ici_expert_parallelism": 1, "ici_data_parallelism": 1}
-        options.add(Layer.DEFAULT, f"Primus's config is for {_PRIMUS_GPUS} GPUs a node", mesh)
-    if target.on_cpu:
-        options.add(Layer.DEFAULT, "the cpu release", {"hardware": "cpu", "attention": "dot_product"})
-    return dropped
 
 
 def _add_size(options: Options, training: Training, model: Model, tokenizer: Tokenizer | None) -> None:

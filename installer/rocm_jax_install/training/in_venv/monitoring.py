@@ -8,18 +8,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .patches import Report, UnknownMaxText, wrap
+from .patches import Report, UnknownMaxText, log, wrap
 
 _LOGGER = "maxtext.common.metric_logger"
 _FLUSH_SECONDS = 30
 
 
 def log_rate(_job: Mapping[str, Any], _report: Report) -> None:
-    """Through MaxText's own logger, so that it arrives just before its step's line."""
-
     def write(call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
         if (rate := given["metrics"].get("scalar", {}).get("learning/current_learning_rate")) is not None:
-            importlib.import_module("maxtext.utils.max_logging").log(f"Learning rate: {float(rate):.2e}")
+            log(f"Learning rate: {float(rate):.2e}")
         return call()
 
     wrap(_LOGGER, "MetricLogger.write_metrics", "metrics step", write)
@@ -81,7 +79,7 @@ class _Evaluations:
             self._loss_of = _evaluator(eval_step, given)
             state = importlib.import_module("jax").device_put(given["state"], given["state_mesh_shardings"])
             if (loss := self._measure(state)) is not None:
-                print(f"Evaluated before the first step: {loss:.3f}", flush=True)
+                log(f"Evaluated before the first step: {loss:.3f}")
                 self._report("evaluation-before", loss)
         return train_step, eval_step
 
@@ -99,7 +97,7 @@ class _Evaluations:
             self._trained = int(given["step"])
         elif self._trained == last != self._evaluated and (loss := self._measure(given["state"])) is not None:
             # In MaxText's words, which `report` and other readers of its log know.
-            print(f"Completed eval after train step {last}, loss={loss:.3f}", flush=True)
+            log(f"Completed eval after train step {last}, loss={loss:.3f}")
             self._record({"scalar": {"eval/avg_loss": loss}}, last, given["config"])
         return result
 

@@ -46,6 +46,11 @@ def wrap(module: str, name: str, parameters: str, wrapper: Callable[..., Any]) -
     setattr(owner, attribute, wrapped)
 
 
+def log(line: str) -> None:
+    """As MaxText does, so that it keeps its place among MaxText's lines. Primus hides what is printed."""
+    importlib.import_module("maxtext.utils.max_logging").log(line)
+
+
 @functools.cache
 def _search_for_nan() -> Any:
     jax = importlib.import_module("jax")
@@ -153,7 +158,7 @@ def replay_data(_job: Mapping[str, Any], _report: Report) -> None:
         done = 0 if saved is None else saved + 1
         for step in range(done):
             if not step % 1000:
-                print(f"Reading past the batches that were trained on: {step} of {done}", flush=True)
+                log(f"Reading past the batches that were trained on: {step} of {done}")
             loader.load_next_batch_pre_sharding()
         return parts
 
