@@ -98,7 +98,7 @@ def test_every_format_gives_the_same_documents(prepare, python, encoded, tmp_pat
         "deeper/e.jsonl": ("\n" + ROWS + '{"text": null}\n').replace("\n", "\r\n").encode("utf-16"),
         "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2).encode(),
         "excel.csv": as_csv(delimiter=";").encode("utf-8-sig"),
-        "plain.csv": as_csv().encode(),
+        "plain.csv": f"sep=,\n{as_csv()}".replace("id,", "id, ").replace("1,", "1, ").encode(),
         "tabs.tsv": as_csv(delimiter="\t").encode(),
         "ids.jsonl": "\n".join(json.dumps({"input_ids": each}) for each in ids).encode(),
         "README.md": b"Not data",
@@ -311,6 +311,30 @@ def test_a_bare_tokenizer_file_is_taken_as_it_encodes_or_refused(prepare, tmp_pa
     (tmp_path / "tokenizer.json").write_text(json.dumps(bare))
     prepare("--data", "a.txt", tokenizer="tokenizer.json")
     assert documents(tmp_path / "run/corpus/train") == [[2, 0, 1, 0, 0, 1, 3]]
+
+
+def test_answers_are_found_where_a_template_rewrites_them_later(prepare, tmp_path):
+    """As Qwen3's does, this one gives only the last answer a thought. It ends each turn with `next`."""
+    words = ["<end>", "user", "assistant", "think", "next", "q", "a"]
+    model = {"type": "WordLevel", "vocab": {word: at for at, word in enumerate(words)}, "unk_token": "q"}
+    template = (
+        "{% for m in messages %}{{ m.role }} {% if loop.last and m.role == 'assistant' %}think {% endif %}"
+        "{{ m.content }} <end> {% if not loop.last or add_generation_prompt %}next {% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}assistant {% endif %}"
+    )
+    turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a a"}] * 2
+    contents = {
+        "tokenizer.json": {"added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model},
+        "tokenizer_config.json": {"eos_token": "<end>", "pad_token": "<end>", "chat_template": template},
+        "../chat.jsonl": {"messages": turns},
+    }
+    (tmp_path / "model").mkdir()
+    for name, content in contents.items():
+        (tmp_path / "model" / name).write_text(json.dumps(content))
+    prepare("--data", "chat.jsonl", tokenizer="model")
+    marked = np.fromfile(tmp_path / "run/corpus/train/ids.bin", "<u4").tolist()
+    text = " ".join(words[each % (1 << 31)] if each >> 31 else words[each].upper() for each in marked)
+    assert text == "user q <end> next assistant A A <END> next user q <end> next assistant THINK A A <END>"
 
 
 def test_a_tokenizers_type_comes_from_its_contents(prepare, cpu_prefix, tmp_path):

@@ -24,7 +24,7 @@ SHARDS = "README.md dataset_infos.json load.py data/train-00000-of-00001.parquet
 
 def choose(names, part, card=""):
     sizes = {name: 1 if name.endswith(".py") else 9 for name in names.split()}
-    return " ".join(data_files.choose("it", sizes, card, part, needs_split=True))
+    return " ".join(data_files.choose("it", sizes, card, part, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -65,6 +65,11 @@ def test_only_the_wanted_part_is_read(names, part, card, chosen):
 def test_nothing_else_stands_in_for_it(names, part, card, words):
     with pytest.raises(BadInput, match=words):
         choose(names, part, card)
+
+
+def test_a_plain_folder_is_taken_whole_beside_options_for_another_source():
+    part = Part(is_training=False, split="test_sft", config="large", folder="en")
+    assert data_files.choose("it", {"a.csv": 1, "b.csv": 1}, "", part, strict=False) == ["a.csv", "b.csv"]
 
 
 def test_what_cannot_be_read_is_refused(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ def last_line(run: Preparation, outcome: Outcome | None) -> str:
     if not (outcome and outcome.first_step and outcome.last_step and outcome.attempt.ended):
         return (
             f"This run has finished: {run.folder.path} holds its checkpoint of step {saved}. "
-            "Raise `steps` to train on."
+            f"Raise {'--epochs or ' if run.training.corpus else ''}`steps` to train on."
         )
     first, last = outcome.first_step, outcome.last_step
     duration = format_duration(outcome.attempt.ended - outcome.attempt.started)

@@ -73,15 +73,21 @@ def by_kind(sizes: Mapping[str, int]) -> list[str]:
     return [name for name, kind in content.items() if kind in taken] or list(kinds)
 
 
-def choose(title: str, sizes: Mapping[str, int], card: str, part: Part, needs_split: bool) -> list[str]:
-    """The files of that part, by the data set's card or else by their names, which are relative to it."""
+def choose(title: str, sizes: Mapping[str, int], card: str, part: Part, strict: bool) -> list[str]:
+    """The files of that part, by the data set's card or else by their names, which are relative to it.
+
+    Unless `strict`, a folder that has no such parts is taken whole: the options may be for another source.
+    """
+    if not strict:
+        has_folder = any(name.startswith(f"{(part.folder or '').strip('/')}/") for name in sizes)
+        part = Part(*part[:2], part.config if card else None, part.folder if has_folder else None)
     config = _config(title, card, part.config)
     folder = str(part.folder or config.get("data_dir") or "").strip("/")
     inside = {name: size for name, size in sizes.items() if not folder or name.startswith(f"{folder}/")}
     splits = {} if part.folder else _declared_splits(config, list(inside), folder)
     if not any(splits.values()):
         splits = _named_splits(by_kind(inside), part)
-        if set(splits) == {"train"} and not (part.is_training or part.split or needs_split):
+        if set(splits) == {"train"} and not strict:
             return splits["train"]
     found = next((splits[name] for name in part.splits if splits.get(name)), [])
     if splits and not found:

@@ -58,7 +58,9 @@ def _files(flag: str, text: str, part: Part, run: RunFolder, warnings: list[str]
         card = Path(path, data_files.CARD)
         inside = {os.path.relpath(name, path): size for name, size in sizes.items()}
         front = _front_matter(card) if str(card) in sizes else ""
-        chosen = [os.path.join(path, name) for name in data_files.choose(path, inside, front, part, False)]
+        chosen = [
+            os.path.join(path, name) for name in data_files.choose(path, inside, front, part, strict=False)
+        ]
         if part.is_training and (others := sorted(set(taken) - set(chosen))):
             names = _some(others, path)
             warnings.append(f"{flag} takes only the split `{part.splits[0]}`, and leaves out {names}.")

@@ -41,7 +41,7 @@ class DataSet:
         card = ""
         if data_files.CARD in sizes:
             card = Path(self.fetch(data_files.CARD)).read_text("utf-8-sig", errors="replace")
-        self.files = sorted(data_files.choose(self.name, sizes, card, part, needs_split=True))
+        self.files = sorted(data_files.choose(self.name, sizes, card, part, strict=True))
         # Code there is a script for loading the data, which we do not run.
         if all(data_files.kind_of(name) == "code" or name == data_files.CARD for name in self.files):
             raise BadInput(f"{self.name} has no data in a format that we read", hint=data_files.FORMATS)

@@ -104,9 +104,14 @@ def _csv_rows(path: str, title: str, _wanted: Iterable[str]) -> Iterator[Row]:
     csv.field_size_limit(LONGEST_LINE)
     with _open_text(path) as file:
         lines = _lines(file, title)
-        blank, head = next(((count, line) for count, line in enumerate(lines) if line.strip()), (0, ""))
+        # Excel's `sep=;` comes before the header.
+        heads = ((count, line) for count, line in enumerate(lines) if line.strip()[:4] not in ("", "sep="))
+        blank, head = next(heads, (0, ""))
         delimiter = max("\t,;" if ".tsv" in Path(path).name.lower() else ",;\t", key=head.count)
-        reader = csv.reader(itertools.chain([head], lines), delimiter=delimiter, strict=True)
+        is_spaced = f"{delimiter} " in head
+        reader = csv.reader(
+            itertools.chain([head], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+        )
         hint = f"Put a cell in double quotes if it holds {delimiter!r} or a line break, and double its own."
         try:
             names = [name.strip() for name in next(reader, [])]
@@ -190,7 +195,7 @@ def _read(path: str, title: str, wanted: Iterable[str]) -> Iterator[Document]:
         with _open_text(path) as file:
             for part in _parts(file):
                 if "\0" in part.text:
-                    raise UnicodeError
+                    raise BadInput(f"{title} is not text: it holds a NUL byte")
                 yield part
         return
     for where, row in reader(path, title, wanted):
