@@ -1,4 +1,4 @@
-"""Times the checks before a training, and the copy of a corpus and of one ten times its size.
+"""Times the checks before a training, and the copy of a corpus beside `datasets.map`, at two sizes.
 
 Usage: benchmarks/run own_data PREFIX [MEGABYTES]
 
@@ -16,40 +16,52 @@ from pathlib import Path
 
 import cli
 
-ROWS = "".join(json.dumps({"text": text}) + "\n" for text in pydoc_data.topics.topics.values())
+TOPICS = pydoc_data.topics.topics.values()
+ROWS = "".join(json.dumps({"text": text[at : at + 4000]}) + "\n" for text in TOPICS for at in (0, 2000))
+# Each gives its number of tokens, without those that begin and end a document.
+DATASETS_MAP = """
+import os, datasets, pyarrow.compute, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained("small/tokenizer")
+rows = datasets.load_dataset("json", data_files="large.jsonl", split="train", cache_dir="datasets")
+encode = lambda batch: tokenizer(batch["text"], return_attention_mask=False)
+ids = rows.map(encode, batched=True, num_proc=len(os.sched_getaffinity(0)), remove_columns=["text"])
+print(pyarrow.compute.sum(pyarrow.compute.list_value_length(ids.data["input_ids"])))
+"""
 
 
-def measure(name, *arguments, expect=0):
+def measure(name, command, expect=0, env=None):
     started = time.monotonic()
-    child = subprocess.Popen([*cli.PROGRAM, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    with open("output", "w") as output:
+        child = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL, env=env)
     _, status, usage = os.wait4(child.pid, 0)
-    assert os.waitstatus_to_exitcode(status) == expect, arguments
-    # A dry run does not wait for MaxText's process, so that one's memory would be missing.
-    memory = "" if "--dry-run" in arguments else f"{usage.ru_maxrss / 1000:.0f} MB"
-    print(f"| {name} | {time.monotonic() - started:.1f} s | {memory} |", flush=True)
+    assert os.waitstatus_to_exitcode(status) == expect, command
+    times = f"{time.monotonic() - started:.1f} s | {usage.ru_utime + usage.ru_stime:.1f} s"
+    print(f"| {name} | {times} | {usage.ru_maxrss / 1000:.0f} MB |", flush=True)
 
 
-def main(prefix, megabytes=50):
-    train = ["train", "llama2-7b", "--tiny", f"--prefix={Path(prefix).resolve()}"]
-    print("| Command | Time | Memory |\n|---|---|---|")
+def main(prefix, megabytes=10):
+    prefix = Path(prefix).resolve()
+    train = [*cli.PROGRAM, "train", "llama2-7b", "--tiny", f"--prefix={prefix}"]
+    # --sbatch makes the copies, and starts nothing.
+    copy = [*train, "max_target_length=4096", "--nodes=1", "--sbatch"]
+    print("| Command | Time | Processor time | Memory |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         Path("small.jsonl").write_text(ROWS)
-        measure("Refusing `stepz=3`", *train, "stepz=3", expect=2)
-        own = ["--data=small.jsonl", "--tokenizer=openai-community/gpt2", "--dry-run"]
-        measure("All checks, with data and a tokenizer from the Hub", *train, *own)
+        measure("Refusing `stepz=3`", [*train, "stepz=3"], expect=2)
+        small = ["--data=small.jsonl", "--tokenizer=openai-community/gpt2", "--output=small"]
+        measure("All checks, a small copy and a tokenizer from the Hub", [*copy, *small])
         for size in (int(megabytes), 10 * int(megabytes)):
             with Path("large.jsonl").open("w") as file:
-                file.writelines([ROWS] * (size * 10**6 // len(ROWS)))
+                file.writelines([ROWS] * round(size * 10**6 / len(ROWS)))
             # Without MaxText's validation, whose memory would hide the copy's.
-            copy = [
-                "--data=large.jsonl",
-                "--tokenizer=tokenizer.llama2",
-                "--no-validate",
-                "--nodes=1",
-                "--sbatch",
-            ]
-            measure(f"Copying {size} MB of JSON Lines", *train, *copy, f"--output={size}")
+            large = ["--data=large.jsonl", "--tokenizer=small/tokenizer", "--no-validate", f"--output={size}"]
+            measure(f"`train`, {size} MB", [*copy, *large])
+            env = cli.environment({"HF_HOME": folder, "HF_HUB_OFFLINE": 1, "JAX_PLATFORMS": "cpu"})
+            measure(f"`datasets.map`, {size} MB", [prefix / "venv/bin/python", "-Bc", DATASETS_MAP], env=env)
+            ours = json.loads(Path(f"{size}/corpus/train/copy.json").read_text())["answer"]
+            assert ours["tokens"] - 2 * ours["documents"] == int(Path("output").read_text())
+    print(f"\n{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.1f}.")
 
 
 if __name__ == "__main__":
