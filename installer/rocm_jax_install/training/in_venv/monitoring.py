@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .patches import Report, UnknownMaxText, log, wrap
+from .patches import Patch, Report, UnknownMaxText, apply_or_warn, log, wrap
 
 _LOGGER = "maxtext.common.metric_logger"
 _FLUSH_SECONDS = 30
@@ -150,7 +150,7 @@ def evaluate_at_both_ends(_job: Mapping[str, Any], report: Report) -> None:
 
 
 def apply(job: Mapping[str, Any], report: Report) -> None:
-    additions: dict[Callable[[Mapping[str, Any], Report], None], str] = {}
+    additions: dict[Patch, str] = {}
     if job["logs_rate"]:
         additions[log_rate] = "the learning rate is not shown"
     if job["evaluates"]:
@@ -159,8 +159,4 @@ def apply(job: Mapping[str, Any], report: Report) -> None:
         additions[evaluate_at_both_ends] = "it evaluates only at its intervals"
     if job["writes_tensorboard"]:
         additions[write_tensorboard_files] = "there are no TensorBoard files"
-    for addition, loss in additions.items():
-        try:
-            addition(job, report)
-        except UnknownMaxText as missing:
-            report("warning", f"This MaxText has no {missing}, so {loss}.")
+    apply_or_warn(additions, job, report)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 Report = Callable[..., None]
+Patch = Callable[[Mapping[str, Any], Report], None]
 # How TensorStore and Orbax say that a file is missing or damaged. Orbax raises its own error from that one.
 _DAMAGE = re.compile(
     "DATA_LOSS|OUT_OF_RANGE|NOT_FOUND|FAILED_PRECONDITION: Error reading|FileNotFoundError|JSONDecodeError"
@@ -169,15 +170,20 @@ def apply(job: Mapping[str, Any], report: Report) -> None:
     """Training on the wrong data is an error. A guard that does not fit this MaxText is a warning."""
     if job["replays_data"]:
         replay_data(job, report)
-    guards: dict[Callable[[Mapping[str, Any], Report], None], str] = {}
+    guards: dict[Patch, str] = {}
     if job["keeps_checkpoints"]:
         guards[never_save_nan] = "a checkpoint may hold NaN"
         guards[report_bad_checkpoint] = "a damaged checkpoint ends the run"
         guards[save_when_the_data_ends] = "nothing is saved when the data runs out"
     if job["keeps_checkpoints"] and not job["replays_data"]:
         guards[wake_exhausted_workers] = "a run whose data has ended may not go on"
-    for guard, risk in guards.items():
+    apply_or_warn(guards, job, report)
+
+
+def apply_or_warn(patches: Mapping[Patch, str], job: Mapping[str, Any], report: Report) -> None:
+    """`patches` says of each what follows if it does not fit."""
+    for patch, risk in patches.items():
         try:
-            guard(job, report)
+            patch(job, report)
         except UnknownMaxText as missing:
             report("warning", f"This MaxText has no {missing}, so {risk}.")
