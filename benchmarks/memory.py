@@ -5,6 +5,7 @@ It needs real ROCm and a prefix of the release `system`, but no GPU. One process
 """
 
 import os
+import resource
 import sys
 import tempfile
 import time
@@ -71,6 +72,9 @@ def main(system_prefix, primus, *cases):
                 print(row(generation, case), flush=True)
         finally:
             validation.close()
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    seconds, megabytes = used.ru_utime + used.ru_stime, used.ru_maxrss >> 10
+    print(f"{seconds:.0f} s of processor time; the largest process took {megabytes} MiB", file=sys.stderr)
 
 
 if __name__ == "__main__":

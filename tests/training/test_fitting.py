@@ -1,5 +1,8 @@
 """The search for a batch, and what happens where nothing can be compiled. real_rocm/ has the compiles."""
 
+import json
+import re
+
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -40,6 +43,22 @@ def test_without_a_real_compiler_the_run_goes_on_with_a_warning(run):
     done = run("steps=2", env={"ROCM_JAX_GPU": "mi300x"})
     assert done.stderr.count("The step's memory was not checked") == 1
     assert run.attempts[0]["predicted_gib"] is None and run.endings == ["finished"]
+
+
+def test_a_resumed_run_keeps_the_batch_that_was_chosen_for_it(run):
+    run.through_primus()
+    config = run.prefix / "current/Primus/examples/maxtext/configs/MI300X/llama2_7B-pretrain.yaml"
+    shipped = config.read_text()
+    config.write_text(shipped + "modules: {pre_trainer: {overrides: {per_device_batch_size: 12}}}\n")
+    try:
+        run("steps=2", "--restarts=1")
+        record = json.loads((run.folder / "run.json").read_text())
+        record["options"]["per_device_batch_size"] = 5
+        (run.folder / "run.json").write_text(json.dumps(record))
+        shown = run.again("steps=4", "--dry-run").stdout
+    finally:
+        config.write_text(shipped)
+    assert re.search(r"per_device_batch_size=5 +# as the run began", shown)
 
 
 def test_a_gpu_that_the_environment_is_not_for_is_refused(run):

@@ -100,7 +100,7 @@ def test_on_gpus_the_mesh_is_per_node_and_the_weights_must_fit(cpu_prefix, tmp_p
     for name in ("venv", "env.sh"):
         (generation / name).symlink_to((cpu_prefix / name).resolve())
     record = json.loads((cpu_prefix / "installed.json").read_text())
-    (generation / "installed.json").write_text(json.dumps({**record, "platform": "rocm"}))
+    (generation / "installed.json").write_text(json.dumps({**record, "platform": "rocm", "arch": ["gfx942"]}))
     (tmp_path / "current").symlink_to(generation)
     words = ["train", "llama3.1-405b", "--prefix", tmp_path, "--nodes=4", "--gpus-per-node=8", "--dry-run"]
     assert "about 608.8 GB on each GPU" in cli.run(*words).stdout

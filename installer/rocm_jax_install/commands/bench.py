@@ -71,7 +71,7 @@ def command(words: tuple[str, ...], **options: Any) -> int:
     from rocm_jax_install.env.child_env import user_variables
     from rocm_jax_install.report.outputs import Outputs
     from rocm_jax_install.runs import lock
-    from rocm_jax_install.training import launch
+    from rocm_jax_install.training import launch, validation
 
     config, overrides = _split(words, options["model"])
     prefix, nodes = _options.find_prefix(options["prefix"]), _nodes.chosen_nodes(options)
@@ -99,6 +99,8 @@ def command(words: tuple[str, ...], **options: Any) -> int:
         )
         for each in plan.launches
     }
+    # The compiler would hold a gigabyte of the login node for as long as the job is queued.
+    validation.close()
     if options["sbatch"]:
         console.emit(_nodes.batch_script(plan.nodes, prefix.path, options, list(words)))
         return 0

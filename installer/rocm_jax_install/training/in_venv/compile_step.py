@@ -8,6 +8,7 @@ import os
 import re
 import threading
 import traceback
+import types
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -70,6 +71,9 @@ def make_mesh(config: Any, devices: list[Any]) -> Any:
 def compile_step(train_compile: Any, config: Any, mesh: Any) -> Any:
     """XLA's account of one device's memory. A MaxText without one of these functions fails by its name."""
     jit_and_compile = train_compile.jit_and_compile
+    # To trace the model, MaxText fills whole global batches with NumPy: a gigabyte, for 1,024 GPUs.
+    lazy_numpy = types.SimpleNamespace(**vars(importlib.import_module("numpy")))
+    lazy_numpy.ones = train_compile.jax.numpy.ones
 
     def compile_and_leave(*arguments: object, **keywords: object) -> None:
         raise Compiled(jit_and_compile(*arguments, **keywords).memory_analysis())
@@ -80,6 +84,7 @@ def compile_step(train_compile: Any, config: Any, mesh: Any) -> Any:
         mock.patch.object(train_compile, "get_topology_mesh", lambda _: mesh),
         mock.patch.object(train_compile, "jit_and_compile", compile_and_leave),
         mock.patch.object(train_compile.maxtext_utils, "maybe_dump_jaxpr", create=True),
+        mock.patch.object(train_compile.maxtext_utils, "np", lazy_numpy, create=True),
     ):
         try:
             train_compile.main([""])
