@@ -52,6 +52,8 @@ def describe(
     run.folder.refuse_strangers()
     run.prepare(writes=False)
     if not is_shown:
+        if training.benchmark and run.fit.lines:
+            console.say(f"{training.folder.name}:")
         run.fit.tell()
     return description.in_full(run, preview.placeholder_nodes(request, environ, generation), run.settings)
 
