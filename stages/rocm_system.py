@@ -5,6 +5,7 @@ from typing import Literal
 
 from rocm_jax_install.building.target import Target
 from rocm_jax_install.host.site_rocm import SiteRocm
+from rocm_jax_install.manifests.record import Installed
 
 GemmFallback = Literal["rocBLAS", "Triton"]
 # AMD's flag, and the one that lets XLA use the fallback.
@@ -38,6 +39,12 @@ def variables(site: SiteRocm, target: Target, fallback: GemmFallback) -> dict[st
         amds, ours = _FLAGS[fallback]
         return {"XLA_FLAGS": flags.replace(amds, ours)} if amds in flags else {}
     return {}
+
+
+def required_flags(record: Installed) -> list[str]:
+    """Those of a generation's XLA_FLAGS that `variables` chose, and without which its GEMMs fail."""
+    flags = record.variables.get("XLA_FLAGS", "").split() if record.choices.rocm else []
+    return [ours for _, ours in _FLAGS.values() if ours in flags]
 
 
 def note(site: SiteRocm, target: Target, fallback: GemmFallback) -> str:

@@ -6,6 +6,8 @@ import pytest
 
 import cli
 from clusters import with_gpus
+from rocm_jax_install.state.prefix import Generation
+from rocm_jax_install.training.known_failures import xla_flags_on_top
 from standins import TARBALL
 
 pytestmark = pytest.mark.usefixtures("unlocked")
@@ -112,6 +114,8 @@ def test_a_modules_rocm_is_used_as_it_is_and_followed_through_an_upgrade(site):
     assert site.versions()["jax-rocm7-plugin"] == "0.11.0.post1"
     # The real plugin cannot compile attention for gfx90a without it.
     assert "--xla_gpu_enable_triton_gemm=True" in site.record["variables"]["XLA_FLAGS"]
+    on_top_of_primus = xla_flags_on_top(Generation(site.generation).record(), {})
+    assert on_top_of_primus == ["--xla_gpu_enable_triton_gemm=True"]
     site.assert_works()
     site.run("audit")
     site.run("rollback")

@@ -7,6 +7,7 @@ from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.cluster import variables
 from rocm_jax_install.cluster.variables import Settings
 from rocm_jax_install.manifests.record import Installed
+from rocm_jax_install.stages import rocm_system
 from rocm_jax_install.training.defaults import PLAIN_EXPERTS, TE_ATTENTION
 from rocm_jax_install.training.layers import Layer, Options
 from rocm_jax_install.training.models import Model
@@ -44,6 +45,12 @@ def refuse_missing_kernels(options: Options, target: Target, record: Installed) 
         if "te" in record.stages or target.arch == "gfx90a":
             raise BadInput(f"{summary}, which is not built for {target.arch}", hint=f"Leave {key} out.")
         raise BadInput(f"{summary}, which is not installed", hint="Run the `te` stage: rocm-jax-install te")
+
+
+def xla_flags_on_top(record: Installed, settings: Settings) -> list[str]:
+    """Primus replaces env.sh's XLA_FLAGS with its own, which assume a ROCm of AMD's."""
+    required = [] if "XLA_FLAGS" in settings else rocm_system.required_flags(record)
+    return [*required, *single_xla_flags(settings)]
 
 
 def single_xla_flags(settings: Settings) -> list[str]:

@@ -87,6 +87,8 @@ def job(recipe: Recipe, generation: Generation, training: Training, node: Node, 
     evaluates = values.get("eval_interval") not in (None, -1, 0)
     devices = int(settings["NNODES"].value) * (recipe.target.devices_per_node or 1)
     copies = epochs.our_batches(training)
+    record = generation.record()
+    on_top = known_failures.xla_flags_on_top(record, settings)
     instructions = {
         "copies": copies and {**copies, "global_batch": epochs.global_batch(values, devices)},
         "primus": recipe.route == "primus",
@@ -101,9 +103,9 @@ def job(recipe: Recipe, generation: Generation, training: Training, node: Node, 
         "evaluates_at_both_ends": evaluates and not training.benchmark,
         "writes_tensorboard": values.get("enable_tensorboard") is True,
         "kept": kept,
-        "xla_flags": {flag.partition("=")[0]: flag for flag in known_failures.single_xla_flags(settings)},
+        "xla_flags": {flag.partition("=")[0]: flag for flag in on_top},
         "needs_autotuning": recipe.needs_autotuning,
-        "reported": [*variables.OF_THE_STACK, *settings, *generation.record().variables],
+        "reported": [*variables.OF_THE_STACK, *settings, *record.variables],
         "mark": EVENT_MARK,
     }
     texts = {name: (IN_VENV / name).read_text() for name in _SCRIPTS}

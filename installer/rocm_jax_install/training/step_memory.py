@@ -63,7 +63,7 @@ def xla_flags(generation: Generation, recipe: Recipe, settings: Settings) -> str
         flags += primus.variables(recipe.config).get("XLA_FLAGS", "").split()
     if "XLA_FLAGS" in settings:
         flags = settings["XLA_FLAGS"].value.split()
-    flags += [*known_failures.single_xla_flags(settings), "--xla_gpu_autotune_level=0"]
+    flags += [*known_failures.xla_flags_on_top(generation.record(), settings), "--xla_gpu_autotune_level=0"]
     latest = {flag.partition("=")[0]: flag for flag in flags if "_dump" not in flag.partition("=")[0]}
     return " ".join(latest.values())
 
