@@ -130,7 +130,7 @@ class Agent:
                 cwd=order["cwd"] if os.path.isdir(order["cwd"]) else os.path.expanduser("~"),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
+                stderr=subprocess.STDOUT if order["one_stream"] else subprocess.PIPE,
                 start_new_session=True,
             )
         except OSError as error:
@@ -141,7 +141,7 @@ class Agent:
 
     def _watch(self, child: "subprocess.Popen[bytes]", collect: list[str]) -> None:
         streams = {"stdout": child.stdout, "stderr": child.stderr}
-        relays = [self._background(self._relay, name, pipe) for name, pipe in streams.items()]
+        relays = [self._background(self._relay, name, pipe) for name, pipe in streams.items() if pipe]
         code = child.wait()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)

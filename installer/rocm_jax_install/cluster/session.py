@@ -64,6 +64,8 @@ class Job:
     collect: Sequence[str] = ()
     # To the job, SIGTERM means "save your work". It starts with that signal ignored, and SIGKILL stops it.
     handles_sigterm: bool = False
+    # Sends stderr with stdout. Read from two pipes, lines may change their order.
+    one_stream: bool = False
 
 
 @dataclass(frozen=True)
@@ -224,6 +226,7 @@ def _order(job: Job) -> Message:
         "files": {name: base64.b64encode(content).decode() for name, content in job.files.items()},
         "collect": list(job.collect),
         "handles_sigterm": job.handles_sigterm,
+        "one_stream": job.one_stream,
     }
 
 

@@ -125,4 +125,6 @@ def job(recipe: Recipe, generation: Generation, training: Training, node: Node, 
         folders=[training.folder],
         files={name: text.encode() for name, text in texts.items()},
         handles_sigterm=recipe.saves_on_sigterm,
+        # A step that is logged after an error would look like a recovery from it.
+        one_stream=True,
     )
