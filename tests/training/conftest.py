@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 import cli
+import judge
 from sites import Running, Site
 from standins import Server
 
@@ -30,6 +31,12 @@ def stack(world, tmp_path_factory):
         with (site.generation / "maxtext/src/maxtext/configs/base.yml").open("a") as file:
             file.write(BASE)
         yield site
+
+
+@pytest.fixture(scope="session")
+def tiny_models(once):
+    """A random model of each kind, as transformers saved it. Tests must not change them."""
+    return once("tiny-models", lambda folder: judge.run(judge.python(), "tiny_models.py", folder))
 
 
 class Run:

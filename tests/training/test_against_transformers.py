@@ -3,7 +3,6 @@
 import json
 import os
 import pydoc_data.topics
-import subprocess
 
 import pytest
 
@@ -33,13 +32,13 @@ def metrics(run, name):
     return [row[name] for row in rows if name in row]
 
 
-def test_the_loss_is_transformers_packed_or_not(cpu_prefix, cpu_python, tmp_path):
+def test_the_loss_is_transformers_packed_or_not(cpu_prefix, tmp_path):
     files = [tmp_path / "train.jsonl", tmp_path / "held.jsonl"]
     write(files[0], TEXTS[:7])
     write(files[1], TEXTS[7:12])
     train = [
         "train",
-        "llama3-8b",
+        "llama3.1-8b",
         "--tiny",
         "--prefix",
         cpu_prefix,
@@ -54,17 +53,10 @@ def test_the_loss_is_transformers_packed_or_not(cpu_prefix, cpu_python, tmp_path
     last = cli.run(*train, "--output", packed, "per_device_batch_size=2", "--json", env=HUB).json[
         "checkpoint"
     ]
-    checkpoint = packed / f"output/llama3-8b/checkpoints/{last}"
+    checkpoint = packed / f"output/llama3.1-8b/checkpoints/{last}"
 
-    def run(python, script, *arguments):
-        command = [python, judge.HERE / script, *map(str, arguments)]
-        env = cli.environment({"JAX_PLATFORMS": "cpu"})
-        return subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout
-
-    run(cpu_python, "export.py", checkpoint, tmp_path / "model")
-    trained, held = json.loads(
-        run(judge.python(), "loss.py", tmp_path / "model", packed / "tokenizer", LENGTH, *files)
-    )
+    assert "MaxText's logits are the reference's" in cli.run("export", packed, tmp_path / "model").stderr
+    trained, held = judge.ask(*(("loss", tmp_path / "model", each, LENGTH) for each in files))
     assert sum(metrics(packed, "learning/total_weights")) == trained["targets"]
     assert metrics(packed, "eval/avg_loss")[-1] == pytest.approx(held["loss"], abs=1e-3)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from rocm_jax_install.training.corpus import Corpus
 from rocm_jax_install.training.in_venv import batches, copies, packing
 from rocm_jax_install.training.in_venv.encoding import Encoder
-from rocm_jax_install.training.in_venv.readers import Listed, Text
+from rocm_jax_install.training.in_venv.readers import Ids, Text
 from rocm_jax_install.training.in_venv.tokenizer import Tokenizer
 
 # Ids are few, so that 0 (the padding), the start and the end also stand within documents.
@@ -73,7 +73,7 @@ def test_each_token_is_a_target_once_an_epoch_and_sees_only_its_document(
         wanted.update(predictions(whole, [True] * len(whole), length))
     for pairs in labelled:
         ids, is_target = map(list, zip(*pairs, strict=True))
-        documents.append(Listed("a row", ids, [each if counts else -100 for each, counts in pairs]))
+        documents.append(Ids("a row", ids, [each if counts else -100 for each, counts in pairs]))
         if len(ids) <= length + 1 or all(is_target[1:]):
             wanted.update(predictions(ids, is_target, length))
 

@@ -244,6 +244,7 @@ def test_a_copy_is_no_more_open_than_its_source(prepare, tmp_path, mode):
         ("a.jsonl", b'{"text": 1}\n', "`text` holds int, not text"),
         ("a.jsonl", b'{"input_ids": [1, 32000]}', "and the tokenizer only 32,000 ids"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": "x"}]}', "has no chat template"),
+        ("a.jsonl", b'{"conversations": [{"from": "bard", "value": "x"}]}', "has the role `bard`"),
         ("a.txt", LFS_POINTER, "Run `git lfs pull`"),
         ("a.txt.zst", bytes.fromhex("28b52ffd0058190000616263"[:-2]), "Cannot read "),
         ("a.csv", b"text\nOne, two\n", "a.csv, line 2 has 2 cells, and the header 1"),
@@ -335,6 +336,44 @@ def test_answers_are_found_where_a_template_rewrites_them_later(prepare, tmp_pat
     marked = np.fromfile(tmp_path / "run/corpus/train/ids.bin", "<u4").tolist()
     text = " ".join(words[each % (1 << 31)] if each >> 31 else words[each].upper() for each in marked)
     assert text == "user q <end> next assistant A A <END> next user q <end> next assistant THINK A A <END>"
+
+
+def test_each_layout_of_a_conversation_teaches_the_same_answers(prepare, tiny_models, tmp_path):
+    system, asked, answer = "Be brief.", "Add these.\n\n1 and 2", "Three, naïvely."
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": asked}]
+    messages.append({"role": "assistant", "content": answer})
+    shared = [{"from": "human", "value": asked}, {"from": "gpt", "value": answer}]
+    in_parts = [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
+    alpaca = {"instruction": "Add these.", "input": "1 and 2", "output": answer, "system": system}
+    rows = [{"messages": messages, "prompt": asked}, {"messages": in_parts}, {**alpaca, "text": "Not this."}]
+    rows += [
+        {"conversations": shared, "system": system},
+        {"prompt": messages[:2], "completion": messages[2:]},
+    ]
+    rows += [
+        {"prompt": asked, "completion": answer},
+        {"prompt": messages + messages[1:2], "completion": messages[2:]},
+    ]
+    rows += [{"prompt": "long " * 40, "completion": answer}, {**alpaca, "output": ""}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with (tmp_path / "b.csv").open("w") as file:
+        csv.writer(file).writerows([["Messages"], [json.dumps(messages)]])
+    words = ["--data=a.jsonl", "--data=b.csv", "max_target_length=160"]
+    said = prepare(*words, tokenizer=tiny_models / "llama-2").stderr
+    assert "1 with a prompt and over 160 tokens (max_target_length), 1 with nothing to predict" in said
+    found = documents(tmp_path / "run/corpus/train")
+    assert len(found) == 8 and all(each == found[0] for each in (*found[1:5], found[7]))
+    # The tokenizer has an id for each byte, and 259 ends a turn. 0 is not in these texts.
+    targets = [[each for each in document if each > 0] for document in found]
+    assert all(each == targets[0] for each in targets)
+    assert len(targets[0]) == len(answer.encode()) + 1 and targets[0][-1] == 259
+
+
+def test_without_a_template_a_completion_follows_its_prompt(prepare, encoded, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "Two and two:", "completion": " four"}))
+    prepare("--data", "a.jsonl")
+    (whole,) = encoded(["Two and two: four"])
+    assert documents(tmp_path / "run/corpus/train") == [[-each for each in whole[:-2]] + whole[-2:]]
 
 
 def test_a_tokenizers_type_comes_from_its_contents(prepare, cpu_prefix, tmp_path):

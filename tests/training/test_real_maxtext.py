@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 import cli
+import judge
 from sites import Running, wait_for
 
 pytestmark = pytest.mark.slow
@@ -79,6 +80,11 @@ def test_a_run_shows_its_progress_and_evaluates_at_both_ends(cpu_prefix, folder)
     tags = tensorboard(cpu_prefix, run)
     assert (tags["learning/loss"], tags["eval/avg_loss"]) == (list(range(7)), [2, 5, 6])
     assert not [tag for tag in tags if "text_summary" in tag]
+
+    # transformers drops no tokens, and computes in float32.
+    cli.run("export", run, folder / "model")
+    (held,) = judge.ask(("loss", folder / "model", folder / "eval.jsonl", 64))
+    assert held["loss"] == pytest.approx(evaluations[6], abs=0.02)
 
 
 def test_on_the_newest_a_run_saves_at_ctrl_c_and_goes_on(newest_prefix, folder):

@@ -28,23 +28,27 @@ _output_errors: list[OSError] = []
 
 def plain(text: str, secrets: Sequence[str] = ()) -> str:
     """The text without colours, other control codes and secrets."""
-    return redact(_CONTROL_CODES.sub("", text), secrets)
+    return redact(without_control_codes(text), secrets)
+
+
+def without_control_codes(text: str) -> str:
+    return _CONTROL_CODES.sub("", text)
 
 
 def on_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def _write(stream: TextIO | None, text: str) -> OSError | None:
+def _write(stream: TextIO | None, text: str, end: str = "\n") -> OSError | None:
     """Return the error instead of raising it: a stream that fails must not end hours of work."""
     if stream is None:
         return OSError(errno.EBADF, "it is closed")
     with _writing:
         try:
             if "tqdm" in sys.modules and on_terminal():
-                sys.modules["tqdm"].tqdm.write(text, file=stream)
+                sys.modules["tqdm"].tqdm.write(text, file=stream, end=end)
             else:
-                stream.write(text + "\n")
+                stream.write(text + end)
             stream.flush()
         except OSError as error:
             _discard(stream)
@@ -64,9 +68,9 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
-def emit(data: str) -> None:
+def emit(data: str, end: str = "\n") -> None:
     """Print data, on stdout. If that fails, `check_output` says so when the command ends."""
-    if (error := _write(sys.stdout, data)) and not _output_errors:
+    if (error := _write(sys.stdout, data, end)) and not _output_errors:
         _output_errors.append(error)
 
 

@@ -37,6 +37,12 @@ rocm_option = click.option(
     help="Use the site's ROCm in DIR, and compile nothing: the release `system`.",
 )
 offline_option = click.option("--offline", is_flag=True, help="Use no network; fail if something is missing.")
+step_option = click.option(
+    "--step",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Take the run's checkpoint of step N. [default: the last]",
+)
 
 
 def absolute(path: str) -> Path:
@@ -61,6 +67,16 @@ def mark_in_use(generation: Generation) -> None:
     context = click.get_current_context()
     if not (context.params.get("dry_run") or context.params.get("sbatch")):
         context.with_resource(marks.in_use(generation, context.info_name or ""))
+
+
+def generation_for_model(option: str | None, model: str) -> Generation:
+    """The active one, marked as in use. A run knows its prefix."""
+    from rocm_jax_install.runs.folder import RunFolder
+
+    record = None if optional_prefix(option) else RunFolder(absolute(model)).record()
+    prefix = Generation(Path(record.generation)).prefix if record else find_prefix(option)
+    mark_in_use(generation := prefix.require_active())
+    return generation
 
 
 def find_prefix(option: str | None, *, changes_it: bool = False) -> Prefix:

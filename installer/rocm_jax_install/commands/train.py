@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 # A run remembers these flags, and the second kind too for a command that names no model and no nodes.
 _WHAT = (
-    *("data", "eval_data", "epochs", "tokenizer"),
+    *("data", "eval_data", "epochs", "tokenizer", "mllog"),
+    *("source", "lora", "lora_alpha", "lora_dropout", "lora_targets"),
     *("precision", "tiny", "direct", "restarts", "hang_timeout", "env"),
 )
 _WHERE = ("nodes", "hosts", "gpus_per_node", "slurm", "ssh_config", "node_local")
@@ -36,6 +37,31 @@ _WHERE = ("nodes", "hosts", "gpus_per_node", "slurm", "ssh_config", "node_local"
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @_options.prefix_option
 @click.option("--list", "list_models", is_flag=True, help="Show the models of this environment.")
+@click.option(
+    "--from",
+    "source",
+    metavar="NAME|DIR",
+    help="Tune this model, in place of MODEL: OWNER/NAME on the Hugging Face Hub, its folder, or a run.",
+)
+@click.option(
+    "--lora",
+    type=click.IntRange(1, 4096),
+    metavar="RANK",
+    help="Train adapters of this rank, and nothing else.",
+)
+@click.option(
+    "--lora-alpha",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    metavar="A",
+    help="An adapter counts A/RANK times. [default: 2 × RANK]",
+)
+@click.option(
+    "--lora-dropout",
+    type=click.FloatRange(0, 1, max_open=True),
+    metavar="P",
+    help="Drop this share of the adapters' inputs. [default: 0]",
+)
+@click.option("--lora-targets", metavar="LIST", help="Such as q_proj,v_proj. [default: all that can be]")
 @click.option(
     "--data",
     metavar="PATH|NAME",
@@ -72,6 +98,13 @@ _WHERE = ("nodes", "hosts", "gpus_per_node", "slurm", "ssh_config", "node_local"
     metavar="N",
     help="Resume up to N times: after a time limit, preemption, a lost node, a crash or a hang.",
 )
+@click.option(
+    "--mllog",
+    metavar="FILE",
+    type=click.Path(dir_okay=False),
+    callback=lambda _context, _option, path: path and str(_options.absolute(path)),
+    help="Write an MLPerf result log of the way to target_eval_loss=LOSS.",
+)
 @_nodes.node_options
 @_nodes.node_local_option
 @_nodes.hang_option
@@ -81,7 +114,7 @@ _WHERE = ("nodes", "hosts", "gpus_per_node", "slurm", "ssh_config", "node_local"
 @_nodes.sbatch_option
 @_options.json_option
 def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> None:
-    """Train MODEL, on your --data or else on synthetic data.
+    """Train MODEL from random weights, or tune the one of --from, on your --data or else on synthetic data.
 
     MODEL is a name from --list, a MAD tag, or a MaxText config file. Each KEY=VALUE is an option of MaxText.
 
@@ -89,6 +122,7 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
       rocm-jax-install train llama2-7b --tiny
       rocm-jax-install train llama3.3-70b --precision fp8 --nodes 4 steps=100
       rocm-jax-install train llama3.1-8b --data corpus/ --tokenizer NAME --output runs/first --restarts 5
+      rocm-jax-install train --from HuggingFaceTB/SmolLM2-135M-Instruct --data chat.jsonl --lora 16
       rocm-jax-install train --output runs/first steps=40000
     """
     from rocm_jax_install.env.child_env import user_variables
@@ -110,13 +144,16 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
     folder = _options.absolute(options["output"]) if options["output"] else None
     earlier = RunFolder(folder).record() if folder else None
     resumes = bool(folder and earlier and resuming.has_checkpoints(RunFolder(folder), earlier))
-    if model and not resumes:
+    if model and options["source"] and not recipe.is_config(model):
+        raise BadInput(f"`{model}` does not go with --from, which names the model", hint="Leave one out.")
+    names_model = bool(model or options["source"])
+    if names_model and not resumes:
         earlier = None
     if earlier:
         options |= _remembered_flags(
-            earlier, options, is_whole_command=bool(model), sets_steps="steps" in _parse(overrides)
+            earlier, options, is_whole_command=names_model, sets_steps="steps" in _parse(overrides)
         )
-    model = model or _remembered_model(earlier)
+    model = model or _remembered_model(earlier, options["source"])
 
     prefix, environ = _prefix(options, earlier), user_variables()
     generation = prefix.require_active()
@@ -126,8 +163,10 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
     request = _nodes.for_generation(_nodes.chosen_nodes(options), generation)
     context = click.get_current_context()
     training = recipe.Training(
-        folder=folder or context.with_resource(_new_folder(model, options)),
+        folder=folder or context.with_resource(_new_folder(options["source"] or model, options)),
         model=model,
+        source=options["source"],
+        mllog=Path(options["mllog"]) if options["mllog"] else None,
         overrides=_parse(overrides),
         precision=options["precision"],
         tiny=options["tiny"],
@@ -150,8 +189,10 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
     if options["sbatch"]:
         # With the folder fixed, a requeued job goes on. What it needs from the network is fetched now.
         flags = {**options, "output": training.folder}
-        script = _nodes.batch_script(request, prefix.path, flags, [model, *overrides])
-        if options["dry_run"] or not (training.data or training.tokenizer):
+        script = _nodes.batch_script(
+            request, prefix.path, flags, [model, *overrides] if model else list(overrides)
+        )
+        if options["dry_run"] or not (training.data or training.tokenizer or training.source):
             launch.describe(generation, training, request, environ, is_shown=False)
             return console.emit(script)
         with preparation.prepared(generation, training, request, environ) as run:
@@ -180,9 +221,14 @@ def _remembered_flags(
     return {**flags, "env": list(variables.values())}
 
 
-def _remembered_model(earlier: "RunRecord | None") -> str:
+def _remembered_model(earlier: "RunRecord | None", source: str | None) -> str | None:
+    if source:
+        return earlier.command.model if earlier else None
     if not earlier:
-        hint = "For example llama2-7b; --list shows them all. --output with a run's folder resumes that run."
+        hint = (
+            "For example llama2-7b; --list shows them all. --from NAME tunes a published one, "
+            "and --output with a run's folder resumes that run."
+        )
         raise BadInput("Name a model to train", hint=hint)
     if not earlier.command.model:
         raise BadInput(
@@ -217,8 +263,9 @@ def _parse(overrides: tuple[str, ...]) -> dict[str, str]:
 def _new_folder(model: str, options: dict[str, Any]) -> Iterator[Path]:
     """Made at once, so that no other command takes the name. It goes again if the command is refused."""
     from rocm_jax_install.runs.folder import remove_if_empty
+    from rocm_jax_install.training.paths import safe_name
 
-    runs, name = Path.cwd() / "runs", re.sub(r"[^\w.-]+", "-", Path(model).name)
+    runs, name = Path.cwd() / "runs", safe_name(Path(model).name)
     new = [] if runs.exists() else [runs]
     if options["dry_run"] or not files.can_write(runs):
         yield files.dated(runs / name)

@@ -18,7 +18,8 @@ from rocm_jax_install.runs.records import FORMAT, Attempt, Attempts, Copy, RunRe
 
 # The rank, and the number that an earlier attempt's log was given.
 LOG_NAME = re.compile(r"rank-(\d+)\.log(?:\.(\d+))?(?:\.gz)?")
-TOKENIZER, TRAINING_DATA, EVALUATION_DATA = COPIES = ("tokenizer", "corpus/train", "corpus/eval")
+COPIES = ("base-model", "tokenizer", "corpus/train", "corpus/eval")
+BASE_MODEL, TOKENIZER, TRAINING_DATA, EVALUATION_DATA = COPIES
 COPY_RECORD = "copy.json"
 # What a launch writes over, or renames.
 _REPLACED = re.compile(

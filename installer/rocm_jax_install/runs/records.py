@@ -56,6 +56,8 @@ class Attempt(Stored):
     # Before its first step, and after its last.
     evaluation_loss_before: float | None = None
     evaluation_loss_after: float | None = None
+    # Whether that reached `target_eval_loss`. `planned_steps` then ends with that step.
+    reached_target: bool = False
     # The last good checkpoint, and its size, by which a later loss of its files is noticed.
     checkpoint: int | None = None
     checkpoint_bytes: int | None = None

@@ -81,9 +81,16 @@ def refuse_uneven_batch(resolved: Resolved) -> None:
         )
 
 
-def capacity_warnings(resolved: Resolved, recipe: Recipe, node: Node, is_local: bool) -> list[str]:
+def capacity_warnings(
+    resolved: Resolved, recipe: Recipe, node: Node, is_local: bool, adapters: int | None
+) -> list[str]:
+    """`adapters` is the number of LoRA's parameters."""
     values, warnings = resolved.values, []
     weights, moments = sizes.state_bytes(values)
+    saved = weights + moments
+    if adapters:
+        # Each is float32, and has two moments.
+        saved = moments = 12 * adapters
     on_device = weights if values.get("optimizer_memory_host_offload") else weights + moments
     shards = math.prod(size for axis, size in resolved.mesh.items() if axis not in _REPLICATING_AXES)
     known = [gpu.memory_bytes for gpu in node.facts.gpus or [] if gpu.memory_bytes]
@@ -107,9 +114,9 @@ def capacity_warnings(resolved: Resolved, recipe: Recipe, node: Node, is_local: 
         # The oldest goes only once the newest is whole.
         count = values["steps"] // max(1, values["checkpoint_period"]) + 2
         count = min(count, (values.get("max_num_checkpoints_to_keep") or count) + 1)
-        if (count - len(saved_steps(folder))) * (weights + moments) > (free := files.free_bytes(folder)):
+        if (count - len(saved_steps(folder))) * saved > (free := files.free_bytes(folder)):
             warnings.append(
-                f"{count} checkpoints of about {format_size(weights + moments)} each will not fit in the "
+                f"{count} checkpoints of about {format_size(saved)} each will not fit in the "
                 f"{format_size(free)} that are free for {folder}. "
                 "Lower max_num_checkpoints_to_keep, or change --output."
             )

@@ -11,10 +11,11 @@ from rocm_jax_install.training.preparation import Preparation
 def last_line(run: Preparation, outcome: Outcome | None) -> str:
     saved = run.survey().good
     if not (outcome and outcome.first_step and outcome.last_step and outcome.attempt.ended):
-        return (
-            f"This run has finished: {run.folder.path} holds its checkpoint of step {saved}. "
-            f"Raise {'--epochs or ' if run.training.corpus else ''}`steps` to train on."
-        )
+        way_on = f"Raise {'--epochs or ' if run.training.corpus else ''}`steps`"
+        if any(latest.reached_target for latest in run.folder.attempts()[-1:]):
+            way_on = "Lower target_eval_loss"
+        held = f"{run.folder.path} holds its checkpoint of step {saved}"
+        return f"This run has finished: {held}. {way_on} to train on."
     first, last = outcome.first_step, outcome.last_step
     duration = format_duration(outcome.attempt.ended - outcome.attempt.started)
     sentences = [f"Trained {plural(last.step - first.step + 1, 'step')} in {duration}"]
@@ -24,6 +25,10 @@ def last_line(run: Preparation, outcome: Outcome | None) -> str:
         before = _loss_before_training(run.folder.attempts())
         start = "is" if before is None else f"was {before:.3f} before training, and is"
         sentences.append(f"The evaluation loss {start} {after:.3f}")
+    if target := run.recipe.target_loss:
+        sentences.append(
+            f"The target of {target:g} was {'' if outcome.attempt.reached_target else 'not '}reached"
+        )
     if saved is not None:
         sentences.append(f"The checkpoint of step {saved} is saved in {run.recipe.checkpoints}/{saved}")
     elif run.recipe.keeps_checkpoints:

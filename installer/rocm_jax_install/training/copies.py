@@ -14,7 +14,14 @@ from pathlib import Path
 from rocm_jax_install.base import console, files
 from rocm_jax_install.base.errors import BadInput, Failure
 from rocm_jax_install.base.text import MIB, format_size
-from rocm_jax_install.runs.folder import EVALUATION_DATA, TOKENIZER, TRAINING_DATA, RunFolder, remove_if_empty
+from rocm_jax_install.runs.folder import (
+    BASE_MODEL,
+    EVALUATION_DATA,
+    TOKENIZER,
+    TRAINING_DATA,
+    RunFolder,
+    remove_if_empty,
+)
 from rocm_jax_install.runs.records import Copy, Origin
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import models, paths, sources
@@ -25,7 +32,12 @@ from rocm_jax_install.training.helper import Helper
 from rocm_jax_install.training.layers import USERS, Options
 from rocm_jax_install.training.paths import absolute, is_on_the_hub
 
-FLAGS = {TOKENIZER: "--tokenizer", TRAINING_DATA: "--data", EVALUATION_DATA: "--eval-data"}
+FLAGS = {
+    BASE_MODEL: "--from",
+    TOKENIZER: "--tokenizer",
+    TRAINING_DATA: "--data",
+    EVALUATION_DATA: "--eval-data",
+}
 # Up to this size, a dry run counts the tokens, and so knows the steps.
 _COUNTED_IN_A_DRY_RUN = 16 * MIB
 # These say where the same contents came from.
@@ -43,7 +55,7 @@ class Tokenizer:
 
 
 @dataclass(frozen=True)
-class _Source:
+class Source:
     """What the helper is asked, the local files that it will read, and a key for their state."""
 
     request: Table
@@ -95,11 +107,6 @@ def _find_tokenizer(generation: Generation, name: str) -> str:
     )
 
 
-def _stamp(names: Sequence[str]) -> str:
-    found = ((name, os.stat(name)) for name in names if os.path.exists(name))
-    return files.key_of([(name, status.st_size, status.st_mtime_ns) for name, status in found])
-
-
 def _permissions(sources: Sequence[str], group: int) -> int:
     """The mode bits that let in nobody who cannot read all these files. `group` is that of the copy."""
     allowed, real = 0o777, {Path(each).resolve() for each in sources if os.path.exists(each)}
@@ -118,10 +125,12 @@ def has_own_cache(environ: Mapping[str, str]) -> bool:
 
 
 @contextlib.contextmanager
-def copying_helper(generation: Generation, environ: Mapping[str, str]) -> Iterator[Helper]:
-    """Its downloads go when it does, unless the user keeps a cache of their own."""
+def copying_helper(
+    generation: Generation, environ: Mapping[str, str], fetches_model: bool = False
+) -> Iterator[Helper]:
+    """Its downloads go when it does, unless the user keeps a cache of their own. A model is worth keeping."""
     with tempfile.TemporaryDirectory() as scratch:
-        if not has_own_cache(environ):
+        if not (has_own_cache(environ) or fetches_model):
             environ = {
                 **environ,
                 **dict.fromkeys(("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_XET_CACHE"), scratch),
@@ -153,20 +162,22 @@ class Copier:
     origins: dict[str, Origin] = field(default_factory=dict)
     _staged: dict[str, Path] = field(default_factory=dict)
     # Where the helper loads the tokenizer from.
-    _tokenizer: str = ""
+    tokenizer_path: str = ""
 
-    def tokenizer(self, name: str) -> Tokenizer:
-        def find() -> _Source:
+    def tokenizer(self, name: str, of_model: Source | None = None) -> Tokenizer:
+        def find() -> Source:
+            if of_model:
+                return of_model
             source = _find_tokenizer(self.generation, name)
             parts = (f"{glob.escape(source)}/*{word}*" for word in ("token", "chat_template"))
             read = [source, *(each for pattern in parts for each in sorted(glob.glob(pattern)))]
-            return _Source({"tokenizer": source}, read, _stamp(read))
+            return Source({"tokenizer": source}, read, paths.stamp(read))
 
-        origin = Origin(sources=[paths.find(name) or name])
+        origin = Origin(sources=[absolute(name) if of_model else paths.find(name) or name])
         answer = self._provide(TOKENIZER, origin, files.key_of(origin.sources[0]), find)
         copy, kept = self.folder.path / TOKENIZER / answer["file"], self.folder.copy(TOKENIZER)
         is_kept = TOKENIZER not in self._staged and kept is not None and kept.answer == answer
-        self._tokenizer = str(copy) if is_kept else _find_tokenizer(self.generation, name)
+        self.tokenizer_path = str(copy) if is_kept else find().request["tokenizer"]
         return Tokenizer(name, answer["type"], answer["size"], copy)
 
     def corpus(
@@ -177,12 +188,12 @@ class Copier:
         is_fetched_here = self.writes and not self.has_own_cache
         request = {
             **layout,
-            "tokenizer": self._tokenizer,
+            "tokenizer": self.tokenizer_path,
             "commits": began.contents.get("commits", {}) if began else {},
             "downloads": self.folder.downloads if is_fetched_here else None,
         }
 
-        def find() -> _Source:
+        def find() -> Source:
             left_out: list[str] = []
             # A run that resumes may have only its copy of those.
             with contextlib.suppress(BadInput):
@@ -191,8 +202,8 @@ class Copier:
             found = sources.find(FLAGS[name], given, layout["part"], self.folder, left_out)
             is_small = sum(map(os.path.getsize, found.files)) <= _COUNTED_IN_A_DRY_RUN
             asked = {**request, "sources": found.names, "reads_all": is_small and found.files == found.names}
-            return _Source(
-                asked, found.files, files.key_of([found.names, _stamp(found.files)]), found.warnings
+            return Source(
+                asked, found.files, files.key_of([found.names, paths.stamp(found.files)]), found.warnings
             )
 
         origin = Origin(sources=list(map(absolute, given)), column=layout["column"])
@@ -224,12 +235,12 @@ class Copier:
 
     def close(self) -> None:
         """Take back what was not committed."""
-        for name, made in self._staged.items():
+        for made in self._staged.values():
             files.remove(made)
-            if name != TOKENIZER:
+            if made.parent != self.folder.path:
                 remove_if_empty(made.parent)
 
-    def _provide(self, name: str, origin: Origin, asked: str, find: Callable[[], _Source]) -> Table:
+    def _provide(self, name: str, origin: Origin, asked: str, find: Callable[[], Source]) -> Table:
         """A new run follows its source. One that resumes keeps its copy, or gets an equal one."""
         kept, began = self.folder.copy(name), (self.began_with or {}).get(name)
         is_as_asked = kept is not None and kept.asked == asked
@@ -255,9 +266,7 @@ class Copier:
         self.origins[name] = origin.model_copy(update={"contents": answer})
         return answer
 
-    def _match(
-        self, name: str, kept: Copy | None, began: Origin | None, asked: str, source: _Source
-    ) -> Table:
+    def _match(self, name: str, kept: Copy | None, began: Origin | None, asked: str, source: Source) -> Table:
         """The checkpoint's place in the data, and its ids, mean something only in the same contents."""
         if kept or not self.writes:
             answer = self._ask(source, {"reads_all": True})
@@ -279,22 +288,30 @@ class Copier:
             hint=f"The run can resume only with the contents that {then} had. Or choose another --output.",
         )
 
-    def _make(self, name: str, asked: str, source: _Source) -> Table:
-        self.folder.refuse_to_replace(name)
+    def _make(self, name: str, asked: str, source: Source) -> Table:
         if not self.writes:
+            self.folder.refuse_to_replace(name)
             return self._ask(source, {})
+        with self.staging(name, source.files) as made:
+            with console.step(FLAGS[name].lstrip("-"), "copying it into the run's folder") as step:
+                answer = self._ask(source, {"folder": made}, step)
+            self.folder.seal_copy(made, Copy(asked=asked, stamp=source.stamp, answer=answer))
+        return answer
+
+    @contextlib.contextmanager
+    def staging(self, name: str, sources: Sequence[str]) -> Iterator[Path]:
+        """A folder to fill, which lets in nobody who cannot read the `sources`."""
+        self.folder.refuse_to_replace(name)
         place = self.folder.path / name
         for unfinished in place.parent.glob(files.TEMPORARY + 12 * "[0-9a-f]"):
             if unfinished not in self._staged.values():
                 files.remove(unfinished)
         made = self._staged[name] = files.temporary_name(place)
         made.mkdir(parents=True)
-        allowed = _permissions(source.files, made.stat().st_gid)
+        allowed = _permissions(sources, made.stat().st_gid)
         _restrict(made, allowed)
         try:
-            with console.step(FLAGS[name].lstrip("-"), "copying it into the run's folder") as step:
-                answer = self._ask(source, {"folder": made}, step)
-            self.folder.seal_copy(made, Copy(asked=asked, stamp=source.stamp, answer=answer))
+            yield made
         except (Failure, OSError) as error:
             if not re.search("No space left|quota exceeded|File too large", str(error)):
                 raise
@@ -303,13 +320,14 @@ class Copier:
                 details=[
                     f"That disk has {format_size(files.free_bytes(made))} free, without regard to quotas."
                 ],
-                hint="The copy takes 4 bytes a token. Free some space, or choose another --output.",
+                hint="A model's download goes to HF_HOME. Free some space, or move that or --output."
+                if name == BASE_MODEL
+                else "The copy takes 4 bytes a token. Free some space, or choose another --output.",
             ) from None
         for path in made.rglob("*"):
             _restrict(path, allowed)
-        return answer
 
-    def _ask(self, source: _Source, more: Table, step: console.Step | None = None) -> Table:
+    def _ask(self, source: Source, more: Table, step: console.Step | None = None) -> Table:
         for warning in source.warnings:
             console.warn(warning)
         answer = self.helper.ask({**source.request, **more}, step)
@@ -324,7 +342,7 @@ def _restrict(path: Path, allowed: int) -> None:
         path.chmod(mode & (allowed | stat.S_ISGID))
 
 
-def _is_unchanged(kept: Copy, find: Callable[[], _Source]) -> bool:
+def _is_unchanged(kept: Copy, find: Callable[[], Source]) -> bool:
     try:
         return kept.stamp == find().stamp
     except BadInput:

@@ -8,7 +8,8 @@ from rocm_jax_install.base.text import plural
 from rocm_jax_install.cluster import preview
 from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.cluster.variables import Settings
-from rocm_jax_install.training import outline, ranks
+from rocm_jax_install.runs.folder import BASE_MODEL
+from rocm_jax_install.training import base_model, outline, ranks
 from rocm_jax_install.training.corpus import Corpus
 from rocm_jax_install.training.layers import Choice, Layer
 from rocm_jax_install.training.preparation import Preparation
@@ -48,6 +49,14 @@ def data(run: Preparation) -> list[str]:
     return lines
 
 
+def _source(run: Preparation) -> str | None:
+    source, base = run.training.source, run.training.base
+    if base and base.commit:
+        return f"{source}, commit {base.commit[:12]}"
+    step = run.origins[BASE_MODEL].contents.get("step") if BASE_MODEL in run.origins else None
+    return source if step is None else f"{source}, step {step}"
+
+
 def summary(run: Preparation) -> list[str]:
     """Names the data and the checkpoints, and says what differs from what the user may expect."""
     recipe, lines = run.recipe, data(run)
@@ -55,7 +64,9 @@ def summary(run: Preparation) -> list[str]:
     if tokenizer := run.tokenizer:
         lines.append(f"Tokenizer: {tokenizer.name} ({tokenizer.type}, {tokenizer.size:,} ids)")
     resumes = step is not None if recipe.checkpoints else run.training.resumes
-    lines += outline.lines(recipe.options, per_node and per_node * len(run.settings), resumes)
+    lines += outline.lines(recipe.options, per_node and per_node * len(run.settings), resumes, _source(run))
+    if (base := run.origins.get(BASE_MODEL)) and (error := base.contents.get("logit_error")) is not None:
+        lines.append(base_model.proof_line(error))
     if recipe.keeps_checkpoints:
         period = recipe.options.get("checkpoint_period")
         every = f"every {plural(period, 'step')}, " if isinstance(period, int) else ""

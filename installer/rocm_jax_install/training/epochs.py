@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _BATCH, _ACCUMULATION = "per_device_batch_size", "gradient_accumulation_steps"
 _SEGMENTS = "max_segments_per_seq"
-_USUAL_GPUS = 8
+USUAL_GPUS = 8
 _MANY_EVALUATION_BATCHES = 1000
 # These act in MaxText's own pipelines, or take rows out of a batch.
 _NOT_WITH_OUR_BATCHES = {
@@ -86,7 +86,7 @@ def add(options: Options, training: "Training", nodes: int, per_node: int | None
         options.add(Layer.DEFAULT, "all of --eval-data", {"eval_steps": -1, "hf_eval_split": "validation"})
     elif isinstance(interval := options.get("eval_interval"), int) and interval > 0:
         raise BadInput("eval_interval needs --eval-data")
-    devices = nodes * (per_node or _USUAL_GPUS)
+    devices = nodes * (per_node or USUAL_GPUS)
     batch = _keep_batch(options, training, devices if per_node else None) or global_batch(options, devices)
     notes = _add_steps(options, training, batch)
     if training.eval_corpus and options["eval_steps"] == -1:

@@ -13,7 +13,7 @@ from rocm_jax_install.cluster.variables import Settings
 from rocm_jax_install.host import gpu_models
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import primus, step_memory, validation
+from rocm_jax_install.training import epochs, primus, step_memory
 from rocm_jax_install.training.layers import INHERITED
 from rocm_jax_install.training.recipe import BATCH, FITTED, Recipe
 from rocm_jax_install.training.step_memory import Compiled, Device, Step
@@ -77,7 +77,7 @@ def find_gpus(record: Installed, recipe: Recipe, node: Node, settings: Settings)
     others = [each for each in gpu_models.MODELS if each.arch in record.arch and not is_known]
     has_larger = any((each.memory_gib or 0) > gib for each in others)
     may_be_better = has_larger or target.devices_per_node is None
-    count = int(settings["NNODES"].value) * (target.devices_per_node or validation.USUAL_GPUS)
+    count = int(settings["NNODES"].value) * (target.devices_per_node or epochs.USUAL_GPUS)
     return Gpus(name or target.arch, count, Device(target.arch, units, gib), is_known, may_be_better)
 
 
@@ -195,7 +195,7 @@ def _assumptions(recipe: Recipe, gpus: Gpus) -> list[str]:
             f"{GPU_VARIABLE}=MODEL names yours."
         )
     if recipe.target.devices_per_node is None:
-        lines.append(f"Assumed: {validation.USUAL_GPUS} GPUs a node. --gpus-per-node gives the number.")
+        lines.append(f"Assumed: {epochs.USUAL_GPUS} GPUs a node. --gpus-per-node gives the number.")
     return lines
 
 

@@ -20,6 +20,7 @@ from rocm_jax_install.runs.records import Attempt
 from rocm_jax_install.runs.verdict import Verdict, judge
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import checks, description, endings, preparation, ranks, validation
+from rocm_jax_install.training.mllog import ResultLog
 from rocm_jax_install.training.preparation import Preparation
 from rocm_jax_install.training.recipe import Training
 from rocm_jax_install.training.recorder import Recorder
@@ -85,10 +86,15 @@ def attempt(run: Preparation, launcher: Launcher, on_line: OnLine | None = None,
         console.say(f"Training {run.recipe.name} on {where}, {description.route(run.recipe)}.")
         console.say("\n".join([*description.summary(run), f"Logs: {run.folder.path}"]))
 
-        with contextlib.closing(Watch(run.recipe, run.folder.logs(record), recorder, on_line)) as watch:
+        mllog = ResultLog(run.training.mllog, run, record) if run.training.mllog else None
+        with contextlib.closing(
+            Watch(run.recipe, run.folder.logs(record), recorder, on_line, mllog)
+        ) as watch:
             stopper = Stopper(session, launcher, watch, run.recipe)
             results = _run_ranks(run, session, watch, stopper)
 
+        if watch.reached_target_at is not None:
+            run.folder.update(reached_target=True, planned_steps=watch.reached_target_at + 1)
         record = recorder.end(
             watch.last.step if watch.last else None,
             diverged_at=watch.diverged_at,
@@ -98,6 +104,8 @@ def attempt(run: Preparation, launcher: Launcher, on_line: OnLine | None = None,
         end = endings.conclude(run.recipe, record, results, watch, stopper, launcher.interruption())
         record = run.folder.update(**asdict(end))
     verdict = judge(open_run(run.folder.path))
+    if mllog and verdict.ending in ("finished", "nan"):
+        mllog.stop("aborted")
     for finding in verdict.warnings:
         console.warn("\n".join(findings.describe(finding)))
     if stopper.signal and record.ending not in ("time-limit", "preempted", "node-lost"):

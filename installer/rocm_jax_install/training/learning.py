@@ -15,7 +15,7 @@ from rocm_jax_install.training.paths import STARTING_WEIGHTS
 _SMALL_WIDTH = 2048
 _SMALL_MODEL_RATE, _RATE = 3e-4, 1.5e-4
 # Weights that have been trained lose what they know at the rates above.
-_TUNING_RATE = 2e-5
+TUNING_RATE = 2e-5
 _SCHEDULE: Table = {
     "lr_schedule_type": "cosine",
     "warmup_steps_fraction": 0.1,
@@ -55,7 +55,7 @@ def _schedule(options: Options) -> Table:
         return _SCHEDULE
     width = options.get("base_emb_dim")
     rate = _SMALL_MODEL_RATE if isinstance(width, int) and width <= _SMALL_WIDTH else _RATE
-    return {"learning_rate": _TUNING_RATE if starting_weights(options) else rate, **_SCHEDULE}
+    return {"learning_rate": TUNING_RATE if starting_weights(options) else rate, **_SCHEDULE}
 
 
 def _experts(options: Options) -> Table:

@@ -5,28 +5,31 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from rocm_jax_install.base.text import plural
+from rocm_jax_install.base.text import format_count, plural
 from rocm_jax_install.training import defaults, learning, sizes
 
 
-def lines(values: Mapping[str, Any], devices: int | None, resumes: bool) -> list[str]:
+def lines(values: Mapping[str, Any], devices: int | None, resumes: bool, source: str | None) -> list[str]:
     """Leaves out a line whose options this MaxText lacks, or that it has yet to refuse."""
     found = []
-    for line in (partial(_weights, resumes=resumes), _precision, partial(_steps, devices=devices), _rate):
+    for line in (
+        partial(_weights, resumes=resumes, source=source),
+        _precision,
+        partial(_steps, devices=devices),
+        _rate,
+    ):
         with contextlib.suppress(KeyError, TypeError, ValueError):
             found.append(line(values))
     return found
 
 
-def _weights(values: Mapping[str, Any], resumes: bool) -> str:
+def _weights(values: Mapping[str, Any], resumes: bool, source: str | None) -> str:
     origin = "from this run's checkpoint" if resumes else "random at the start"
-    if not resumes and (path := learning.starting_weights(values)):
+    if not resumes and (path := source or learning.starting_weights(values)):
         origin = f"from {path}"
     if values["global_parameter_scale"] != 1:
         return f"Weights: {origin}"
-    count = sizes.parameters(values)
-    size = f"{count / 1e9:.1f} billion" if count >= 1e9 else f"{count / 1e6:.1f} million"
-    return f"Weights: {origin}; about {size} parameters"
+    return f"Weights: {origin}; about {format_count(sizes.parameters(values))} parameters"
 
 
 def _precision(values: Mapping[str, Any]) -> str:

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rocm_jax_install.base import files
 from rocm_jax_install.runs.folder import exists
 from rocm_jax_install.training.data_files import kind_of
 from rocm_jax_install.training.layers import USERS, Options
@@ -35,6 +36,16 @@ def find(text: str, earlier: str | None = None) -> str | None:
     """The absolute path, if there is such a file here, or in the directory of an `earlier` command."""
     places = (os.path.join(folder, os.path.expanduser(text)) for folder in (os.getcwd(), earlier) if folder)
     return next((os.path.abspath(place) for place in places if text and exists(place)), None)
+
+
+def safe_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", name)
+
+
+def stamp(names: Sequence[str]) -> str:
+    """A key that changes when these files do."""
+    found = ((name, os.stat(name)) for name in names if os.path.exists(name))
+    return files.key_of([(name, status.st_size, status.st_mtime_ns) for name, status in found])
 
 
 def data_options(values: Mapping[str, Any]) -> tuple[str, ...]:

@@ -22,14 +22,17 @@ from rocm_jax_install.runs.folder import EVALUATION_DATA, TRAINING_DATA, RunFold
 from rocm_jax_install.runs.records import Origin, RunRecord
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import (
+    base_model,
     checks,
     compilation_cache,
     copies,
     epochs,
     fitting,
+    mllog,
     ranks,
     resuming,
     target,
+    tuning,
     validation,
 )
 from rocm_jax_install.training import recipe as recipes
@@ -94,6 +97,7 @@ class Preparation:
         if is_local:
             checks.refuse_broken_rocm(self.generation.record())
         self._check_checkpoints()
+        mllog.check(self.training, recipe)
         warnings = checks.missing_files(recipe, is_local, self.training.resumes)
         resolved = None
         # The cpu release can show a job that is meant for GPUs, but cannot tell whether it fits them.
@@ -104,7 +108,9 @@ class Preparation:
             checks.refuse_small_vocabulary(values, self.tokenizer)
         if resolved:
             checks.refuse_uneven_batch(resolved)
-            warnings += checks.capacity_warnings(resolved, recipe, node, is_local)
+            warnings += checks.capacity_warnings(
+                resolved, recipe, node, is_local, tuning.lora_parameters(self.training)
+            )
         self.fit = fitting.check(self, self._asked, node, resolved)
         if self.fit.batch != self.training.fitted_batch:
             self.training = replace(self.training, fitted_batch=self.fit.batch)
@@ -137,8 +143,18 @@ class Preparation:
         own = str(options["tokenizer_path"] or "")
         return own if options["dataset_type"] != "synthetic" and "://" not in own else None
 
-    def _find_tokenizer(self, copier: Copier, environ: Mapping[str, str]) -> Tokenizer | None:
+    def _find_tokenizer(
+        self, copier: Copier, importer: base_model.Importer | None, environ: Mapping[str, str]
+    ) -> Tokenizer | None:
         training, name = self.training, self._tokenizer_name()
+        if (
+            training.validate
+            and (name or importer)
+            and (maxtext := validation.helper(self._asked, self.environ))
+        ):
+            maxtext.start()
+        if importer and (found := importer.tokenizer(name)):
+            return found
         if training.data and not name:
             hint = (
                 "Add --tokenizer NAME_OR_PATH. MaxText ships tokenizer.llama2 and tokenizer_llama3.tiktoken."
@@ -146,8 +162,6 @@ class Preparation:
             raise BadInput("--data needs a tokenizer", hint=hint)
         if not name:
             return None
-        if training.validate and (maxtext := validation.helper(self._asked, self.environ)):
-            maxtext.start()
         if training.data or training.tokenizer:
             return copier.tokenizer(name)
         try:
@@ -175,12 +189,18 @@ class Preparation:
         began_with = self._resumed.copies if self._resumed else None
         has_cache = copies.has_own_cache(environ)
         with (
-            copies.copying_helper(self.generation, environ) as helper,
+            copies.copying_helper(self.generation, environ, bool(self.training.source)) as helper,
+            base_model.prover(self._asked, self.environ) as prover,
             contextlib.closing(
                 Copier(self.generation, helper, self.folder, writes, began_with, has_cache)
             ) as copier,
         ):
-            self.tokenizer = self._find_tokenizer(copier, environ)
+            training, importer = self.training, None
+            if training.source:
+                checking = prover if training.validate else None
+                importer = base_model.Importer(copier, checking, training.compilation_cache, training.source)
+                self.training = replace(training, base=importer.describe())
+            self.tokenizer = self._find_tokenizer(copier, importer, environ)
             self.plan(request, nodes, self.environ)
             earlier_warnings = list(self.warnings)
             self.check(nodes[0])
@@ -190,6 +210,8 @@ class Preparation:
                 self.warnings = earlier_warnings
                 self.plan(request, nodes, self.environ)
                 self.check(nodes[0])
+            if importer:
+                importer.copy(self.recipe.name)
             copier.commit()
             self.origins = copier.origins
 

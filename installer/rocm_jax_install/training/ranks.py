@@ -12,7 +12,7 @@ from rocm_jax_install.cluster.session import Job, Node
 from rocm_jax_install.cluster.variables import Setting, Settings
 from rocm_jax_install.env.activation import inside
 from rocm_jax_install.manifests.record import Installed
-from rocm_jax_install.runs.folder import RunFolder
+from rocm_jax_install.runs.folder import BASE_MODEL, RunFolder
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import compilation_cache, epochs, known_failures, primus
 from rocm_jax_install.training.helper import IN_VENV
@@ -21,7 +21,10 @@ from rocm_jax_install.training.recipe import Recipe, Training
 TRAINER = "maxtext.trainers.pre_train.train"
 # Starts each line in which the training process tells the launcher something, as JSON.
 EVENT_MARK = "@rocm-jax-event "
-_SCRIPTS = ("start.py", "patches.py", "monitoring.py", "feed.py", "batches.py", "through_primus.py")
+_SCRIPTS = (
+    *("start.py", "patches.py", "monitoring.py", "feed.py", "batches.py", "through_primus.py"),
+    *("published.py", "lora.py", "families.py", "tensors.py"),
+)
 
 
 def argument(key: str, value: object) -> str:
@@ -84,7 +87,6 @@ def job(recipe: Recipe, generation: Generation, training: Training, node: Node, 
     # Primus prints what --env gives it, and overwrites no secret.
     kept = [name for name in settings if not is_secret_name(name) and "proxy" not in name.lower()]
     values, has_peers = recipe.options, not recipe.target.is_one_node
-    evaluates = values.get("eval_interval") not in (None, -1, 0)
     devices = int(settings["NNODES"].value) * (recipe.target.devices_per_node or 1)
     copies = epochs.our_batches(training)
     record = generation.record()
@@ -99,8 +101,12 @@ def job(recipe: Recipe, generation: Generation, training: Training, node: Node, 
         "replays_data": recipe.keeps_checkpoints and values["dataset_type"] in ("hf", "tfds") and not copies,
         "ranks_share_data": has_peers and values["dataset_type"] != "synthetic" and not copies,
         "logs_rate": not training.benchmark,
-        "evaluates": evaluates,
-        "evaluates_at_both_ends": evaluates and not training.benchmark,
+        "base": recipe.base,
+        "base_folder": str(training.folder / BASE_MODEL),
+        "has_target": bool(recipe.target_loss),
+        "writes_mllog": bool(training.mllog),
+        "evaluates": recipe.evaluates,
+        "evaluates_at_both_ends": recipe.evaluates and not training.benchmark,
         "writes_tensorboard": values.get("enable_tensorboard") is True,
         "kept": kept,
         "xla_flags": {flag.partition("=")[0]: flag for flag in on_top},

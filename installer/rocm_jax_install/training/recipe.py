@@ -1,7 +1,7 @@
 """Decides how a training is started: the route, the config, and what each layer of options holds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from rocm_jax_install.training import (
     models,
     paths,
     routes,
+    tuning,
     unread,
 )
 from rocm_jax_install.training.copies import Tokenizer
@@ -42,6 +43,9 @@ class Training:
     folder: Path
     # A name or a MAD tag, or the path of a MaxText config. None: MaxText's base.yml and the overrides alone.
     model: str | None = None
+    # What --from names, and that model once it has been looked at.
+    source: str | None = None
+    base: tuning.Base | None = None
     overrides: Mapping[str, object] = field(default_factory=dict)
     # "bf16" or "fp8".
     precision: str | None = None
@@ -59,6 +63,7 @@ class Training:
     # A path, or a name on the Hub.
     tokenizer: str | None = None
     restarts: int = 0
+    mllog: Path | None = None
     # A measurement keeps nothing of its own, may restore checkpoints that were made from another folder,
     # and fetches its tokenizer after the checks.
     benchmark: bool = False
@@ -92,6 +97,9 @@ class Recipe:
     needs_autotuning: bool = False
     # What differs from what the user may expect, in sentences.
     notes: Sequence[str] = ()
+    lora: tuning.Lora | None = None
+    # What --from changes in the training step.
+    base: Mapping[str, Any] | None = None
 
     @property
     def route(self) -> str:
@@ -115,6 +123,15 @@ class Recipe:
     @property
     def planned_steps(self) -> int | None:
         return defaults.planned_steps(self.options)
+
+    @property
+    def evaluates(self) -> bool:
+        return self.options.get("eval_interval") not in (None, -1, 0)
+
+    @property
+    def target_loss(self) -> float | None:
+        loss = self.options.get("target_eval_loss")
+        return loss if isinstance(loss, int | float) and loss > 0 else None
 
     @property
     def keeps_checkpoints(self) -> bool:
@@ -178,6 +195,9 @@ def build(
 ) -> Recipe:
     """`node` and `settings` are the first rank's."""
     named, config, precision = subject(generation, training)
+    tuning.refuse_mixed_flags(training)
+    if base := training.base:
+        named = None if training.model else tuning.tuned_like(generation, base)
     options, notes = Options(), list[str]()
     choices.add(options, config, models.maxtext_configs(generation), training, settings)
     stated = str(options.get("model_name", "default"))
@@ -199,18 +219,25 @@ def build(
 
     if precision:
         options.add(Layer.FLAG, "--precision", {"quantization": models.quantization(precision, target.arch)})
+    nodes = int(settings["NNODES"].value)
+    if base:
+        notes += tuning.add_shape(options, base, target, named, bool(why_direct))
+        model = replace(model, name=base.name)
     _add_size(options, training, model, tokenizer)
     _add_fitted_batch(options, training)
+    if base:
+        tuning.limit_batch(options, training, nodes * (target.devices_per_node or epochs.USUAL_GPUS))
     _add_data(options, training, tokenizer)
     _add_defaults(options, training, model, target)
     paths.make_absolute(options, training.earlier.directory if training.earlier else None)
     if tokenizer and tokenizer.copy:
         options.add(Layer.COPY, f"the tokenizer {tokenizer.name}", {"tokenizer_path": tokenizer.copy})
-    nodes = int(settings["NNODES"].value)
     notes += epochs.add(options, training, nodes, target.devices_per_node, target.on_cpu)
     _add_long_run(options, training, target, is_direct=bool(why_direct))
     if not training.benchmark:
         notes += _add_learning(options, training, models.maxtext_configs(generation).parent, settings)
+    if base:
+        notes += tuning.add_learning(options, training)
     on_gpus = not target.on_cpu and options.get("hardware") != "cpu"
     if on_gpus:
         notes += known_failures.avoid_missing_kernels(options, target.has_te)
@@ -225,7 +252,17 @@ def build(
     known_failures.refuse_bad_turbo(model.name, options, record)
     notes += options.replaced_by_flags()
     return Recipe(
-        model.name, config, why_direct, options, target, dropped, shape_keys, needs_autotuning, notes
+        model.name,
+        config,
+        why_direct,
+        options,
+        target,
+        dropped,
+        shape_keys,
+        needs_autotuning,
+        notes,
+        tuning.lora_of(training),
+        tuning.for_the_step(training),
     )
 
 

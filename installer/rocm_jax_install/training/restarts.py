@@ -43,7 +43,7 @@ class _Decision:
 
 def train(run: Preparation, on_line: OnLine | None = None) -> Result:
     good, planned = run.survey().good, run.recipe.planned_steps
-    if good is not None and planned and good + 1 >= planned:
+    if good is not None and ((planned and good + 1 >= planned) or _is_on_target(run, good)):
         result = Result()
     else:
         try:
@@ -57,6 +57,13 @@ def train(run: Preparation, on_line: OnLine | None = None) -> Result:
     if not result.failure and not result.is_requeued:
         marks.release_run(run.generation, run.folder.record_file)
     return result
+
+
+def _is_on_target(run: Preparation, checkpoint: int) -> bool:
+    for latest in run.folder.attempts()[-1:]:
+        if latest.last_step == checkpoint and (loss := latest.evaluation_loss_after) is not None:
+            return loss <= (run.recipe.target_loss or 0)
+    return False
 
 
 def _attempts(run: Preparation, on_line: OnLine | None) -> Result:

@@ -15,7 +15,7 @@ from rocm_jax_install.runs import checkpoints
 from rocm_jax_install.runs.folder import RunFolder
 from rocm_jax_install.runs.records import Command, RunRecord
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import configs, paths
+from rocm_jax_install.training import configs, paths, tuning
 from rocm_jax_install.training.layers import INHERITED, USERS, Layer
 from rocm_jax_install.training.recipe import Recipe, Training, is_config
 
@@ -27,6 +27,7 @@ _SHAPE = (
     *("num_experts", "shared_experts", "base_moe_mlp_dim", "first_num_dense_layers", "logits_via_embedding"),
     *("attention_type", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
     *("use_qk_norm", "fused_qkv", "fused_mlp", "scan_layers", "param_scan_axis", "quantization", "opt_type"),
+    *("--lora", "--lora-alpha", "--lora-targets"),
 )
 # What gives its place in the data a meaning.
 _DATA = (
@@ -94,6 +95,7 @@ def with_earlier_paths(training: Training) -> Training:
         overrides=overrides,
         data=list(map(found, training.data)),
         eval_data=list(map(found, training.eval_data)),
+        source=training.source and found(training.source),
         tokenizer=training.tokenizer and found(training.tokenizer),
     )
 
@@ -120,6 +122,7 @@ def command_of(training: Training, recipe: Recipe) -> Command:
         "data": list(map(paths.absolute, training.data)),
         "eval_data": list(map(paths.absolute, training.eval_data)),
         "tokenizer": training.tokenizer,
+        "source": training.source and paths.absolute(training.source),
     }
     for name in ("tokenizer", "hosts", "ssh_config"):
         flags[name] = paths.find(flags.get(name) or "") or flags.get(name)
@@ -147,6 +150,8 @@ def _in_effect(recipe: Recipe, nodes: int) -> dict[str, Any]:
         if key not in _INCIDENTAL and (options.is_from(key, *USERS) or not isinstance(value, Path))
     }
     values |= {"model": recipe.name, "nodes": nodes}
+    if recipe.lora:
+        values |= {flag: getattr(recipe.lora, name) for name, flag in tuning.LORA_FLAGS.items()}
     if per_node:
         values["devices"] = nodes * per_node
     return values
@@ -186,7 +191,8 @@ def changes(earlier: RunRecord, recipe: Recipe, nodes: int, has_our_batches: boo
         raise BadInput(
             "This run's checkpoints are of another model, or of other data",
             details=refused,
-            hint=f"{_ANOTHER_FOLDER} load_parameters_path=CHECKPOINT/items starts it from these weights.",
+            hint=f"{_ANOTHER_FOLDER} "
+            "--from RUN, or load_parameters_path=CHECKPOINT/items, starts it from these weights.",
         )
     if "steps" in changed and recipe.options.get("learning_rate_schedule_steps") == -1:
         changed["steps"] += ", and the learning rate's schedule follows"

@@ -26,6 +26,8 @@ def why_direct(
 ) -> str | None:
     if training.direct:
         return "as asked"
+    if training.source and not named and not training.model:
+        return "AMD has no settings for this shape"
     if not named or "base_config" in training.overrides:
         return "the config is MaxText's own"
     if "primus" not in record.stages:

@@ -89,7 +89,7 @@ class Step:
     def compile(self, batch: float) -> Compiled:
         """Raises `Failure` if that cannot be done here."""
         request = validation.request_for(self.asked, self.recipe, self.settings, {BATCH: batch})
-        request |= {"gpu": astuple(self.device), "xla_flags": self._flags}
+        request |= {"gpu": astuple(self.device), "xla_flags": self._flags, "base": self.recipe.base}
         key = files.key_of([self._identity, float(batch), request["devices"], request["slices"]])
         if key not in _answers:
             try:
@@ -111,6 +111,8 @@ class Step:
         sources = sorted(models.maxtext_configs(self.generation).parent.rglob("*.py"))
         edits = [(path.name, path.stat().st_mtime_ns) for path in sources]
         hooks = [files.sha256_of(IN_VENV / name) for name in ("compile_step.py", "fused_attention.py")]
+        if self.recipe.base:
+            hooks += [files.key_of(self.recipe.base), files.sha256_of(IN_VENV / "lora.py")]
         return [values, astuple(self.device), self._flags, fingerprint(self.generation.path), edits, hooks]
 
     def _entry(self, key: str) -> Path | None:

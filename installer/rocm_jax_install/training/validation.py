@@ -12,10 +12,9 @@ from rocm_jax_install.cluster import variables
 from rocm_jax_install.cluster.variables import Settings
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.training import models, primus, ranks
+from rocm_jax_install.training.epochs import USUAL_GPUS
 from rocm_jax_install.training.helper import Helper
 from rocm_jax_install.training.recipe import Recipe
-
-USUAL_GPUS = 8
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def helper(generation: Generation, environ: Mapping[str, str]) -> Helper | None:
     """None if this MaxText cannot be asked."""
     if not (models.maxtext_configs(generation) / "pyconfig.py").exists():
         return None
-    return _helpers.setdefault((generation, None), Helper(generation, "validate", _neutral(environ)))
+    return _helpers.setdefault((generation, None), Helper(generation, "validate", neutral(environ)))
 
 
 def compiler(generation: Generation, environ: Mapping[str, str], xla_flags: str) -> Helper:
@@ -44,10 +43,10 @@ def compiler(generation: Generation, environ: Mapping[str, str], xla_flags: str)
     for other, each in _helpers.items():
         if other != key and other[1] is not None:
             each.close()
-    return _helpers.setdefault(key, Helper(generation, "compile_step", _neutral(environ)))
+    return _helpers.setdefault(key, Helper(generation, "compile_step", neutral(environ)))
 
 
-def _neutral(environ: Mapping[str, str]) -> dict[str, str]:
+def neutral(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if not name.startswith(("M_", "JAX_"))}
 
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import math
 import re
 import signal
 import time
@@ -15,6 +16,7 @@ from rocm_jax_install.base.errors import Interrupted
 from rocm_jax_install.cluster.launchers.base import Launcher
 from rocm_jax_install.cluster.session import Node, Session
 from rocm_jax_install.logs.steps import Step, parse_evaluation, parse_step
+from rocm_jax_install.training.mllog import ResultLog
 from rocm_jax_install.training.progress import Progress
 from rocm_jax_install.training.ranks import EVENT_MARK
 from rocm_jax_install.training.recipe import Recipe
@@ -38,9 +40,15 @@ OnLine = Callable[[Node, str], str | None]
 
 class Watch:
     def __init__(
-        self, recipe: Recipe, logs: Sequence[Path], recorder: Recorder, on_line: OnLine | None
+        self,
+        recipe: Recipe,
+        logs: Sequence[Path],
+        recorder: Recorder,
+        on_line: OnLine | None,
+        mllog: ResultLog | None,
     ) -> None:
-        self._recorder, self._on_line = recorder, on_line
+        self._recorder, self._on_line, self._mllog = recorder, on_line, mllog
+        self._target_loss = recipe.target_loss
         self._logs = [log.open("w", encoding="utf-8", buffering=1) for log in logs]
         self._secrets, self._on_gpus = recipe.secrets, recipe.on_gpus
         self.progress = Progress(recipe.planned_steps, recipe.checkpoints)
@@ -53,6 +61,7 @@ class Watch:
         self.diverged_at: int | None = None
         self.nan_reason: str | None = None
         self.found_bad_checkpoint = False
+        self.reached_target_at: int | None = None
         # MaxText's reason, for each rank that left the training loop early, and when the first one did.
         self.stops: dict[int, str] = {}
         self.stopped_at: float | None = None
@@ -84,6 +93,10 @@ class Watch:
             self._recorder.variables(node, self._variables.pop(node.rank, {}))
         elif kind == "evaluation-before":
             self.progress.evaluation_before(value)
+        elif kind == "first-batch" and self._mllog:
+            self._mllog.start()
+        elif kind == "evaluation" and node.rank == 0:
+            self._take_evaluation(*value)
         elif kind == "warning" and node.rank == 0:
             console.warn(value)
         elif kind == "nan-weights" and self.diverged_at is None:
@@ -92,6 +105,12 @@ class Watch:
             self.found_bad_checkpoint = True
             return f"found that the checkpoint of step {self._restored} {value}"
         return None
+
+    def _take_evaluation(self, step: int, loss: float) -> None:
+        if self._mllog and math.isfinite(loss):
+            self._mllog.evaluation(step, loss)
+        if self._target_loss and loss <= self._target_loss:
+            self.reached_target_at = step
 
     def _take_line(self, node: Node, line: str) -> str | None:
         if self._secrets:

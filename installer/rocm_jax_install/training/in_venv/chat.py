@@ -6,24 +6,21 @@ from typing import Any
 
 from rocm_jax_install.base.errors import BadInput
 
-from .readers import Listed, one_line
+from .conversations import Conversation, Message
+from .readers import one_line
 from .tokenizer import Tokenizer
 
 
-def encode(tokenizer: Tokenizer, conversation: Listed) -> tuple[list[int], list[bool]]:
+def encode(tokenizer: Tokenizer, conversation: Conversation) -> tuple[list[int], list[bool]]:
     """The ids, and whether each is a target."""
-    model, messages = tokenizer.huggingface, _messages(conversation)
-    if not getattr(model, "chat_template", None) or not hasattr(model, "backend_tokenizer"):
-        raise BadInput(
-            f"{conversation.where} holds messages, and the tokenizer has no chat template",
-            hint="Give --tokenizer the name or the folder of a model that was tuned for chat.",
-        )
-    text = _render(model, messages, conversation.where)
+    model = tokenizer.huggingface
+    if not tokenizer.has_template:
+        return _without_template(tokenizer, conversation)
+    text = render(model, conversation.messages, conversation.where, tools=conversation.tools)
     encoding = model.backend_tokenizer.encode(text, add_special_tokens=False)
-    ids, offsets = list(encoding.ids), encoding.offsets
-    special = {number for number, token in model.added_tokens_decoder.items() if token.special}
+    ids, offsets, special = list(encoding.ids), encoding.offsets, _special(model)
     is_target = [False] * len(ids)
-    for start, end in _answers(model, messages, text, conversation.where):
+    for start, end in _answers(model, conversation, text):
         for place, (first, last) in enumerate(offsets):
             if last > start and (end is None or first < end):
                 is_target[place] = True
@@ -35,46 +32,61 @@ def encode(tokenizer: Tokenizer, conversation: Listed) -> tuple[list[int], list[
     return ids, is_target
 
 
-def _messages(conversation: Listed) -> list[dict[str, Any]]:
-    """Arrow gives each message every key that any has, as null."""
-    messages = []
-    for number, each in enumerate(conversation.items, 1):
-        message = {key: value for key, value in each.items() if value is not None}
-        if "role" not in message or not (isinstance(message.get("content"), str) or "tool_calls" in message):
-            raise BadInput(
-                f"{conversation.where}: message {number} needs a `role`, and text as its `content`",
-                hint='A message is {"role": "user", "content": "..."}. Answers have the role `assistant`.',
-            )
-        messages.append({"content": "", **message})
-    return messages
+def _without_template(tokenizer: Tokenizer, conversation: Conversation) -> tuple[list[int], list[bool]]:
+    if not conversation.is_plain:
+        raise BadInput(
+            f"{conversation.where} holds messages, and the tokenizer has no chat template",
+            hint="Give --tokenizer the name or the folder of a model that was tuned for chat.",
+        )
+    prompt, completion = (each["content"].encode(errors="replace").decode() for each in conversation.messages)
+    asked, whole = tokenizer.encode(prompt), tokenizer.encode(prompt + completion)
+    # A token that spans both is part of the completion.
+    masked = len(tokenizer.start) + len(os.path.commonprefix([asked, whole]))  # noqa: RUF071
+    ids = [*tokenizer.start, *whole, *tokenizer.end]
+    return ids, [bool(conversation.answers) and place >= masked for place in range(len(ids))]
 
 
-def _render(model: Any, messages: list[dict[str, Any]], where: str, asks: bool = False) -> str:
+def _special(model: Any) -> set[int]:
+    return {number for number, token in model.added_tokens_decoder.items() if token.special}
+
+
+def end_of_turn(model: Any) -> int | None:
+    """The special token with which the template ends an answer."""
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@@"}]
     try:
-        text = model.apply_chat_template(messages, tokenize=False, add_generation_prompt=asks)
+        after = render(model, turns, "").rpartition("@@")[2]
+    except BadInput:
+        return None
+    ids: list[int] = model.encode(after, add_special_tokens=False)
+    return next(filter(_special(model).__contains__, ids), None)
+
+
+def render(model: Any, messages: list[Message], where: str, asks: bool = False, tools: object = None) -> str:
+    try:
+        text = model.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=asks)
     except Exception as error:
         raise BadInput(f"{where}: the chat template refuses this: {one_line(error)}") from None
     return str(text).encode(errors="replace").decode()
 
 
-def _answers(
-    model: Any, messages: list[dict[str, Any]], text: str, where: str
-) -> Iterator[tuple[int, int | None]]:
+def _answers(model: Any, conversation: Conversation, text: str) -> Iterator[tuple[int, int | None]]:
     """Where each starts and ends in `text`. Without an end, it reaches to the next special token.
 
     That is for a template which writes an answer differently once others follow it, as Qwen3's does.
     """
-    for turn, message in enumerate(messages):
-        # An opening that nobody asked for is part of the prompt.
-        if message["role"] != "assistant" or turn == 0:
-            continue
-        prompt = _render(model, messages[:turn], where, asks=True)
+
+    def up_to(turn: int, asks: bool = False) -> str:
+        return render(model, conversation.messages[:turn], conversation.where, asks, conversation.tools)
+
+    for turn in conversation.answers:
+        prompt = up_to(turn, asks=True)
         start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
-        if start < len(prompt) and start < len(_render(model, messages[:turn], where)):
+        if start < len(prompt) and start < len(up_to(turn)):
             raise BadInput(
-                f"{where}: the chat template rewrites earlier turns, so answer {turn + 1} cannot be found",
+                f"{conversation.where}: the chat template rewrites earlier turns, "
+                f"so answer {turn + 1} cannot be found",
                 hint="Give each answer a conversation of its own, or tokenise it into input_ids and labels.",
             )
         # The line break after the end of a turn is the template's: the model has stopped by then.
-        answered = _render(model, messages[: turn + 1], where).rstrip()
+        answered = up_to(turn + 1).rstrip()
         yield start, len(answered) if text.startswith(answered) else None

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import importlib
+import json
 import os
 import re
 import threading
@@ -38,13 +39,16 @@ def absent_devices(arch: str, compute_units: int, gib: int, nodes: int, per_node
 
 
 @functools.cache
-def import_compiler() -> Any:
-    from rocm_jax_install.training.in_venv import fused_attention
+def import_compiler(base: str) -> Any:
+    """`base` is the JSON of what --from changes in the step. One command has only one such model."""
+    from rocm_jax_install.training.in_venv import fused_attention, published
 
     validate.warm_up()
     train_compile: Any = importlib.import_module("maxtext.trainers.pre_train.train_compile")
     train_compile.jax.config.update("jax_enable_compilation_cache", False)
     fused_attention.stand_in()
+    if changes := json.loads(base):
+        published.change_model(changes)
     gc.freeze()
     gc.enable()
     return train_compile
@@ -128,7 +132,7 @@ def answer(request: Table) -> Table:
     nodes = request["slices"]
     # Before MaxText's slow imports, so that a plugin that cannot compile says so at once.
     devices = absent_devices(*request["gpu"], nodes, request["devices"] // nodes)
-    train_compile = import_compiler()
+    train_compile = import_compiler(json.dumps(request.get("base")))
     config = validate.configure(request)
     mesh = make_mesh(config, devices)
     try:

@@ -1,4 +1,4 @@
-"""Copies a tokenizer, and tokenises a corpus into the form that `batches` reads."""
+"""Copies a model or a tokenizer, and tokenises a corpus into the form that `batches` reads."""
 
 import hashlib
 import itertools
@@ -15,7 +15,7 @@ from rocm_jax_install.base import files
 from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.training.data_files import Part
 
-from . import batches, encoding, packing, readers, tokenizer
+from . import batches, encoding, importing, packing, readers, tokenizer
 from .hub import DataSet
 
 Table = dict[str, Any]
@@ -27,19 +27,19 @@ def warm_up() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
-def _documents(source: str | DataSet, column: str | None) -> Iterator[readers.Document]:
+def _documents(source: str | DataSet, columns: list[str]) -> Iterator[readers.Document]:
     if isinstance(source, str):
-        yield from readers.documents(source, source, column)
+        yield from readers.documents(source, source, columns)
         return
-    for name, path in zip(source.files, source.fetch_all(), strict=True):
-        yield from readers.documents(path, f"{source.name}/{name}", column)
+    for name, path in zip(source.files, source.fetch_all(source.files), strict=True):
+        yield from readers.documents(path, f"{source.name}/{name}", columns)
 
 
-def _first_document(source: str | DataSet, column: str | None) -> Iterator[readers.Document]:
+def _first_document(source: str | DataSet, columns: list[str]) -> Iterator[readers.Document]:
     path = title = source if isinstance(source, str) else ""
     if isinstance(source, DataSet):
         path, title = source.fetch(source.files[0]), f"{source.name}/{source.files[0]}"
-    return itertools.islice(readers.documents(path, title, column), 1)
+    return itertools.islice(readers.documents(path, title, columns), 1)
 
 
 def write(chunks: Iterable[encoding.Chunk], ids_path: Path, ends_path: Path) -> Table:
@@ -61,22 +61,23 @@ def write(chunks: Iterable[encoding.Chunk], ids_path: Path, ends_path: Path) -> 
 
 def _copy_corpus(request: Table, folder: Path) -> Table:
     """Without a `folder` it only counts, and without `reads_all` it only tries the start of each source."""
-    column, length, commits = request["column"], request["length"], request["commits"]
+    length, commits = request["length"], request["commits"]
     part, downloads = Part(*request["part"]), request["downloads"]
     on_the_hub = itertools.filterfalse(os.path.isabs, request["sources"])
     fetched = {name: DataSet(name, part, commits.get(name), downloads) for name in on_the_hub}
     sources: list[str | DataSet] = [fetched.get(name, name) for name in request["sources"]]
     warnings = [warning for each in fetched.values() for warning in each.warnings]
     encoder = encoding.Encoder(tokenizer.load(request["tokenizer"]), length, *request["adds"])
+    columns = readers.columns(request["column"], encoder.tokenizer.has_template)
     # A mistake in the last file must not wait for all the others.
     for source in sources:
-        for first in _first_document(source, column):
+        for first in _first_document(source, columns):
             encoder.encode([readers.Text(first.text[:1]) if isinstance(first, readers.Text) else first])
     if "folder" not in request and not request.get("reads_all"):
         return {"warnings": warnings}
 
     chunks = encoding.on_all_cores(
-        encoder, (each for source in sources for each in _documents(source, column))
+        encoder, (each for source in sources for each in _documents(source, columns))
     )
     ids_path = folder / batches.IDS if "folder" in request else Path(os.devnull)
     counts = write(chunks, ids_path, folder / batches.DOCUMENTS)
@@ -102,6 +103,11 @@ def _copy_tokenizer(source: str, folder: Path) -> Table:
 
 
 def answer(request: Table) -> Table:
+    if "model" in request:
+        return importing.answer(request)
+    if "compared" in request:
+        first, second = map(tokenizer.load, request["compared"])
+        return {"agree": tokenizer.agree(first.encode, second.encode)}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(request.get("folder", scratch))
         if "sources" in request:

@@ -12,7 +12,8 @@ from rocm_jax_install.base.errors import BadInput
 
 from . import chat
 from .batches import NOT_A_TARGET
-from .readers import Document, Listed, Text
+from .conversations import Conversation
+from .readers import Document, Ids, Text
 from .tokenizer import Tokenizer
 
 # What a worker is given at once, in characters, and what a row or a message counts for beside its text.
@@ -40,8 +41,10 @@ class Encoder:
     def encode(self, documents: Iterable[Document]) -> Chunk:
         chunk = Chunk()
         for document in documents:
-            if isinstance(document, Listed):
-                self._add_listed(chunk, document)
+            if isinstance(document, Conversation):
+                self._add_marked(chunk, *chat.encode(self.tokenizer, document))
+            elif isinstance(document, Ids):
+                self._add_marked(chunk, *self._ready_ids(document))
             elif document.begins and document.ends and not document.text.strip():
                 chunk.left_out["empty"] += 1
             else:
@@ -71,11 +74,7 @@ class Encoder:
             ids += end
         return ids
 
-    def _add_listed(self, chunk: Chunk, document: Listed) -> None:
-        if all(isinstance(each, dict) for each in document.items):
-            ids, is_target = chat.encode(self.tokenizer, document)
-        else:
-            ids, is_target = self._ready_ids(document)
+    def _add_marked(self, chunk: Chunk, ids: list[int], is_target: list[bool]) -> None:
         masked = is_target[1:].count(False)
         if not any(is_target[1:]):
             chunk.left_out["with nothing to predict"] += 1
@@ -88,7 +87,7 @@ class Encoder:
             chunk.ends.append(len(chunk.ids))
             chunk.masked += masked
 
-    def _ready_ids(self, document: Listed) -> tuple[list[int], list[bool]]:
+    def _ready_ids(self, document: Ids) -> tuple[list[int], list[bool]]:
         """As transformers takes them: nothing is added, and a label of -100 is no target."""
         where, ids, size = document.where, document.items, self.tokenizer.size
         if set(map(type, ids)) != {int}:
@@ -115,12 +114,18 @@ def _encode(documents: list[Document]) -> Chunk:
     return _inherited[0].encode(documents)
 
 
+def _size(document: Document) -> int:
+    if isinstance(document, Conversation):
+        return sum(_OVERHEAD + len(each["content"]) for each in document.messages)
+    return _OVERHEAD + len(document.text) if isinstance(document, Text) else _OVERHEAD * len(document.items)
+
+
 def _chunks(documents: Iterable[Document]) -> Iterator[list[Document]]:
     chunk: list[Document] = []
     size = 0
     for each in documents:
         chunk.append(each)
-        size += _OVERHEAD + len(each.text) if isinstance(each, Text) else _OVERHEAD * len(each.items)
+        size += _size(each)
         if size >= _CHUNK:
             yield chunk
             chunk, size = [], 0

@@ -1,4 +1,4 @@
-"""Fetches a data set from the Hugging Face Hub as whole files of one commit, or finds it in the user's cache.
+"""Fetches from the Hugging Face Hub whole files of one commit, or finds them in the user's cache.
 
 A stream that breaks inside a compressed file can lose text in silence, so nothing is read as it arrives.
 """
@@ -10,7 +10,7 @@ import importlib
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,30 +26,22 @@ _DOWNLOADS_AT_ONCE = 8
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)")
 
 
-class DataSet:
-    def __init__(self, text: str, part: data_files.Part, commit: str | None, downloads: str | None) -> None:
+class Repository:
+    def __init__(self, text: str, kind: str, commit: str | None, downloads: str | None) -> None:
         """`text` is OWNER/NAME[@REVISION]. Without `downloads`, files go to the Hub library's own cache."""
         self._hub = importlib.import_module("huggingface_hub")
         self.name, _, revision = text.partition("@")
-        self._downloads = downloads
+        self._kind, self._downloads = kind, downloads
         self._snapshot: Path | None = None
         constants = importlib.import_module("huggingface_hub.constants")
         self._caches = [constants.HF_HUB_CACHE, constants.default_cache_path]
         self.warnings: list[str] = []
         self.commit, sizes = self._list(commit or revision or "main")
-        sizes = {name: size for name, size in sizes.items() if "/." not in f"/{name}"}
-        card = ""
-        if data_files.CARD in sizes:
-            card = Path(self.fetch(data_files.CARD)).read_text("utf-8-sig", errors="replace")
-        self.files = sorted(data_files.choose(self.name, sizes, card, part, strict=True))
-        # Code there is a script for loading the data, which we do not run.
-        if all(data_files.kind_of(name) == "code" or name == data_files.CARD for name in self.files):
-            raise BadInput(f"{self.name} has no data in a format that we read", hint=data_files.FORMATS)
-        if self._snapshot:
-            self._refuse_missing_shards()
+        self.sizes = {name: size for name, size in sizes.items() if "/." not in f"/{name}"}
 
     def _list(self, revision: str) -> tuple[str, dict[str, int]]:
-        ask = functools.partial(self._hub.dataset_info, self.name, revision=revision, files_metadata=True)
+        info_of = self._hub.dataset_info if self._kind == "dataset" else self._hub.model_info
+        ask = functools.partial(info_of, self.name, revision=revision, files_metadata=True)
         self._snapshot = self._cached_snapshot(revision)
         try:
             info = self._retried(functools.partial(ask, timeout=60), pauses=() if self._snapshot else _PAUSES)
@@ -66,31 +58,22 @@ class DataSet:
     def _cached_snapshot(self, revision: str) -> Path | None:
         for cache in self._caches:
             with contextlib.suppress(FileNotFoundError):
-                where = {"repo_type": "dataset", "revision": revision, "cache_dir": cache}
+                where = {"repo_type": self._kind, "revision": revision, "cache_dir": cache}
                 return Path(self._hub.snapshot_download(self.name, local_files_only=True, **where))
         return None
 
-    def _refuse_missing_shards(self) -> None:
-        shards = Counter(found.groups() for name in self.files if (found := _SHARD.match(name)))
-        for (stem, total), count in shards.items():
-            if count < int(total):
-                raise BadInput(
-                    f"The cache has only {count} of the {int(total)} files {stem}-* of {self.name}",
-                    hint=f"With a network, run: hf download --repo-type dataset {self.name}",
-                )
-
     def fetch(self, name: str) -> str:
-        where = {"repo_type": "dataset", "revision": self.commit}
+        where = {"repo_type": self._kind, "revision": self.commit}
         for cache in self._caches:
             if isinstance(path := self._hub.try_to_load_from_cache(self.name, name, cache, **where), str):
                 return path
         download = functools.partial(self._hub.hf_hub_download, self.name, name, cache_dir=self._downloads)
         return str(self._retried(functools.partial(download, **where), _PAUSES))
 
-    def fetch_all(self) -> Iterator[str]:
+    def fetch_all(self, names: Sequence[str]) -> Iterator[str]:
         pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
         try:
-            yield from pool.map(self.fetch, self.files)
+            yield from pool.map(self.fetch, names)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -105,7 +88,7 @@ class DataSet:
                 raise Failure(
                     f"Cannot fetch {self.name} from the Hugging Face Hub: {one_line(error)}",
                     hint="Run this again: whole files are kept. For a machine with no network, fetch it "
-                    f"first with `hf download --repo-type dataset {self.name}`.",
+                    f"first with `hf download --repo-type {self._kind} {self.name}`.",
                 ) from None
         time.sleep(pauses[0])
         return self._retried(call, pauses[1:])
@@ -115,7 +98,31 @@ class DataSet:
         if type(error).__name__ == "RevisionNotFoundError":
             raise BadInput(f"{self.name} has no such branch, tag or commit") from None
         if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+            what = "data set" if self._kind == "dataset" else "model"
             raise BadInput(
-                f"Cannot read {self.name}: there is no such file here, and the Hub has or shows no such data",
-                hint="Check the name. A private or gated data set needs HF_TOKEN, and its licence accepted.",
+                f"Cannot read {self.name}: there is no such file here, and the Hub shows no such {what}",
+                hint=f"Check the name. A private or gated {what} needs HF_TOKEN, and its licence accepted.",
             ) from None
+
+
+class DataSet(Repository):
+    def __init__(self, text: str, part: data_files.Part, commit: str | None, downloads: str | None) -> None:
+        super().__init__(text, "dataset", commit, downloads)
+        card = ""
+        if data_files.CARD in self.sizes:
+            card = Path(self.fetch(data_files.CARD)).read_text("utf-8-sig", errors="replace")
+        self.files = sorted(data_files.choose(self.name, self.sizes, card, part, strict=True))
+        # Code there is a script for loading the data, which we do not run.
+        if all(data_files.kind_of(name) == "code" or name == data_files.CARD for name in self.files):
+            raise BadInput(f"{self.name} has no data in a format that we read", hint=data_files.FORMATS)
+        if self._snapshot:
+            self._refuse_missing_shards()
+
+    def _refuse_missing_shards(self) -> None:
+        shards = Counter(found.groups() for name in self.files if (found := _SHARD.match(name)))
+        for (stem, total), count in shards.items():
+            if count < int(total):
+                raise BadInput(
+                    f"The cache has only {count} of the {int(total)} files {stem}-* of {self.name}",
+                    hint=f"With a network, run: hf download --repo-type dataset {self.name}",
+                )

@@ -1,5 +1,6 @@
 """What we add to MaxText's training loop, so that a run can be followed. None of it changes the training."""
 
+import functools
 import importlib
 import math
 import weakref
@@ -88,6 +89,7 @@ class _Evaluations:
         is_final = given.get("metric_type") != "running_eval"
         if is_final and "eval/avg_loss" in given["metrics"].get("scalar", {}):
             self._evaluated = int(given["step"])
+            self._report("evaluation", [self._evaluated, float(given["metrics"]["scalar"]["eval/avg_loss"])])
         return call()
 
     def after(self, call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
@@ -99,6 +101,7 @@ class _Evaluations:
             # In MaxText's words, which `report` and other readers of its log know.
             log(f"Completed eval after train step {last}, loss={loss:.3f}")
             self._record({"scalar": {"eval/avg_loss": loss}}, last, given["config"])
+            self._report("evaluation", [last, loss])
         return result
 
     def _measure(self, state: object) -> float | None:
@@ -149,7 +152,20 @@ def evaluate_at_both_ends(_job: Mapping[str, Any], report: Report) -> None:
     wrap("maxtext.common.checkpointing", "maybe_save_checkpoint", "state config step", evaluations.after)
 
 
+def report_first_batch(_job: Mapping[str, Any], report: Report) -> None:
+    """The step has been compiled by then, and MLPerf's clock starts."""
+    once = functools.cache(lambda: report("first-batch"))
+
+    def load(call: Callable[[], Any], _given: Mapping[str, Any]) -> Any:
+        once()
+        return call()
+
+    wrap("maxtext.common.data_loader", "DataLoader.load_next_batch_pre_sharding", "", load)
+
+
 def apply(job: Mapping[str, Any], report: Report) -> None:
+    if job["writes_mllog"]:
+        report_first_batch(job, report)
     additions: dict[Patch, str] = {}
     if job["logs_rate"]:
         additions[log_rate] = "the learning rate is not shown"

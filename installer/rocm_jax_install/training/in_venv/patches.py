@@ -6,11 +6,12 @@ Each patch names the function that it wraps and the parameters that it relies on
 import functools
 import importlib
 import inspect
+import itertools
 import re
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 Report = Callable[..., None]
@@ -19,7 +20,7 @@ Patch = Callable[[Mapping[str, Any], Report], None]
 _DAMAGE = re.compile(
     "DATA_LOSS|OUT_OF_RANGE|NOT_FOUND|FAILED_PRECONDITION: Error reading|FileNotFoundError|JSONDecodeError"
 )
-_CHECKPOINTING = "maxtext.common.checkpointing"
+CHECKPOINTING = "maxtext.common.checkpointing"
 
 
 class UnknownMaxText(Exception):
@@ -45,6 +46,26 @@ def wrap(module: str, name: str, parameters: str, wrapper: Callable[..., Any]) -
         return wrapper(functools.partial(original, *arguments, **options), bound.arguments)
 
     setattr(owner, attribute, wrapped)
+
+
+def wrap_optimizer(start: Callable[..., Any], update: Callable[..., Any]) -> None:
+    """Each gets MaxText's optimiser, and then the arguments of its `init` or its `update`."""
+
+    def build(call: Callable[[], Any], _given: Mapping[str, Any]) -> Any:
+        optimizer = call()
+        parts = functools.partial(start, optimizer), functools.partial(update, optimizer)
+        return importlib.import_module("optax").GradientTransformationExtraArgs(*parts)
+
+    wrap("maxtext.optimizers.optimizers", "get_optimizer", "", build)
+
+
+def name_of(path: Sequence[Any]) -> str:
+    """That of a weight, such as decoder/decoder_norm/scale, in Linen's trees and in NNX's."""
+    keys = [str(getattr(each, "key", getattr(each, "name", each))) for each in path]
+    # Both put a box round each weight.
+    if path and hasattr(path[-1], "name"):
+        keys.pop()
+    return "/".join(itertools.dropwhile(("params", "model").__contains__, keys))
 
 
 def log(line: str) -> None:
@@ -82,7 +103,7 @@ def never_save_nan(_job: Mapping[str, Any], report: Report) -> None:
             return False
         return call()
 
-    wrap(_CHECKPOINTING, "save_checkpoint", "checkpoint_manager step state force", save)
+    wrap(CHECKPOINTING, "save_checkpoint", "checkpoint_manager step state force", save)
 
 
 def report_bad_checkpoint(_job: Mapping[str, Any], report: Report) -> None:
@@ -98,11 +119,21 @@ def report_bad_checkpoint(_job: Mapping[str, Any], report: Report) -> None:
             sys.exit(1)
         return restored, weights
 
-    wrap(_CHECKPOINTING, "load_state_if_possible", "", restore)
+    wrap(CHECKPOINTING, "load_state_if_possible", "", restore)
 
 
-def save_when_the_data_ends(job: Mapping[str, Any], _report: Report) -> None:
-    """A save needs every rank, and their shares end at different steps. So all stop with the first."""
+def _save_now(last_step: Mapping[str, Any]) -> None:
+    if manager := last_step.get("checkpoint_manager"):
+        checkpointing = sys.modules[CHECKPOINTING]
+        checkpointing.maybe_save_checkpoint(**{**last_step, "step": None})
+        getattr(checkpointing, "wait_until_finished", lambda each: each.wait_until_finished())(manager)
+
+
+def save_at_an_early_end(job: Mapping[str, Any], _report: Report) -> None:
+    """MaxText saves nothing when it reaches `target_eval_loss`, or when the data ends.
+
+    A save needs every rank, and their shares of the data end at different steps. So all stop with the first.
+    """
     # By loader, and gone with it: Grain's iterators fail to close if they live until Python exits.
     last_steps = weakref.WeakKeyDictionary[object, Mapping[str, Any]]()
 
@@ -123,14 +154,21 @@ def save_when_the_data_ends(job: Mapping[str, Any], _report: Report) -> None:
                 stop = stop_training("Another rank has stopped reading its data.")
         if stop is None:
             return batch
-        if manager := last_step.get("checkpoint_manager"):
-            checkpointing = sys.modules[_CHECKPOINTING]
-            checkpointing.maybe_save_checkpoint(**{**last_step, "step": None})
-            getattr(checkpointing, "wait_until_finished", lambda each: each.wait_until_finished())(manager)
+        _save_now(last_step)
         raise stop
 
-    wrap(_CHECKPOINTING, "maybe_save_checkpoint", "checkpoint_manager step", note)
+    def write_metrics(call: Callable[[], Any], _given: Mapping[str, Any]) -> Any:
+        try:
+            return call()
+        except sys.modules["maxtext.utils.exceptions"].StopTraining as stop:
+            if str(stop).startswith("Target loss"):
+                _save_now(next(iter(last_steps.values()), {}))
+            raise
+
+    wrap(CHECKPOINTING, "maybe_save_checkpoint", "checkpoint_manager step", note)
     wrap("maxtext.common.data_loader", "DataLoader.load_next_batch_pre_sharding", "", load)
+    if job["has_target"]:
+        wrap("maxtext.common.metric_logger", "MetricLogger.buffer_and_write_metrics", "", write_metrics)
 
 
 def wake_exhausted_workers(_job: Mapping[str, Any], _report: Report) -> None:
@@ -144,7 +182,7 @@ def wake_exhausted_workers(_job: Mapping[str, Any], _report: Report) -> None:
             iterator.set_state({**state, "exhausted": [0 for _ in state["exhausted"]]})
         return restored, weights
 
-    wrap(_CHECKPOINTING, "load_state_if_possible", "data_iterator", restore)
+    wrap(CHECKPOINTING, "load_state_if_possible", "data_iterator", restore)
 
 
 def replay_data(_job: Mapping[str, Any], _report: Report) -> None:
@@ -154,7 +192,7 @@ def replay_data(_job: Mapping[str, Any], _report: Report) -> None:
         parts = call()
         manager = next(part for part in parts if hasattr(part, "should_save"))
         # From 0.2.5, the manager is Orbax's new Checkpointer, which has no such method.
-        saved = getattr(sys.modules[_CHECKPOINTING], "latest_step", lambda each: each.latest_step())(manager)
+        saved = getattr(sys.modules[CHECKPOINTING], "latest_step", lambda each: each.latest_step())(manager)
         loader = next(part for part in parts if hasattr(part, "load_next_batch_pre_sharding"))
         done = 0 if saved is None else saved + 1
         for step in range(done):
@@ -174,7 +212,7 @@ def apply(job: Mapping[str, Any], report: Report) -> None:
     if job["keeps_checkpoints"]:
         guards[never_save_nan] = "a checkpoint may hold NaN"
         guards[report_bad_checkpoint] = "a damaged checkpoint ends the run"
-        guards[save_when_the_data_ends] = "nothing is saved when the data runs out"
+        guards[save_at_an_early_end] = "nothing is saved when the data runs out"
     if job["keeps_checkpoints"] and not job["replays_data"]:
         guards[wake_exhausted_workers] = "a run whose data has ended may not go on"
     apply_or_warn(guards, job, report)

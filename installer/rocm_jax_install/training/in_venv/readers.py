@@ -9,7 +9,7 @@ import itertools
 import json
 import lzma
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -17,12 +17,15 @@ from rocm_jax_install.base.errors import BadInput
 from rocm_jax_install.base.text import MIB, as_text
 from rocm_jax_install.training.data_files import kind_of
 
+from . import conversations
+from .conversations import LAYOUTS, Conversation
+
 LONGEST_LINE = 256 * MIB
 # A longer text is tokenised in parts, on several cores. It stays one document.
 LONGEST_PART = 1 << 16
-# Unless the user names one, the first of these that a row has.
-_COLUMNS = ("text", "messages", "input_ids")
 _BESIDE_IDS = ("labels", "attention_mask")
+# The columns that are read together with each of these.
+_BESIDE = {**LAYOUTS, "input_ids": _BESIDE_IDS}
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _JSON_HINT = "JSON Lines has one {...} on each line. A .json file may also be one array of them."
 # Up to the last space between two words, where every usual tokenizer ends a token.
@@ -35,16 +38,14 @@ class Text(NamedTuple):
     ends: bool = True
 
 
-class Listed(NamedTuple):
-    """Messages, or token ids."""
-
+class Ids(NamedTuple):
     where: str
     items: list[Any]
     labels: list[int] | None = None
     attention_mask: list[int] | None = None
 
 
-Document = Text | Listed
+Document = Text | Ids | Conversation
 Row = tuple[str, object]
 
 
@@ -96,7 +97,10 @@ def _json_rows(path: str, title: str, wanted: Iterable[str]) -> Iterator[Row]:
                 limit = f"the limit of {LONGEST_LINE // MIB} MiB for a JSON array"
                 raise BadInput(f"{title} is over {limit}", hint="Save it as JSON Lines, which has none.")
             for place, item in enumerate(_parse(line + rest, title, number), 1):
-                yield f"{title}, item {place}", dict.fromkeys(wanted, item) if isinstance(item, str) else item
+                yield (
+                    f"{title}, item {place}",
+                    dict.fromkeys(set(wanted) - LAYOUTS.keys(), item) if isinstance(item, str) else item,
+                )
 
 
 def _csv_rows(path: str, title: str, _wanted: Iterable[str]) -> Iterator[Row]:
@@ -146,29 +150,40 @@ def _table_rows(path: str, title: str, wanted: Iterable[str]) -> Iterator[Row]:
         yield from ((f"{title}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _needed(names: list[str], wanted: Iterable[str], where: str) -> list[str]:
-    """The columns that may hold the document, the likeliest first, and those that go with token ids."""
+def _holders(names: list[str], wanted: Iterable[str], where: str) -> list[str]:
+    """The columns that may hold the document, the likeliest first."""
     spelled = {name.lower(): name for name in names}
     found = [each if each in names else spelled[each.lower()] for each in wanted if each.lower() in spelled]
     if not found:
+        usual = "text" if "text" in wanted else min(wanted)
         raise BadInput(
-            f"{where} has no column `{next(iter(wanted))}`; it has: {', '.join(names[:12]) or 'none'}",
+            f"{where} has no column `{usual}`; it has: {', '.join(names[:12]) or 'none'}",
             hint="Name the column that holds the text, the messages or the token ids: "
             "train_data_columns=NAME, or eval_data_columns=NAME.",
         )
-    return found + [name for name in _BESIDE_IDS if name in names and "input_ids" in found]
+    return found
 
 
-def _content(where: str, row: object, wanted: Iterable[str]) -> str | Listed:
+def _needed(names: list[str], wanted: Iterable[str], where: str) -> list[str]:
+    found = _holders(names, wanted, where)
+    beside = {each for column in found for each in _BESIDE.get(column.lower(), ())}
+    return found + [name for name in names if name.lower() in beside and name not in found]
+
+
+def _content(where: str, row: object, wanted: Sequence[str]) -> str | Ids | Conversation:
     if not isinstance(row, Mapping):
         raise BadInput(f"{where}: this is not a JSON object", hint=_JSON_HINT)
-    for column in _needed(list(row), wanted, where):
+    for column in _holders(list(row), wanted, where):
         value = row[column]
-        if value is None or value == [] or (column in _BESIDE_IDS and column not in wanted):
+        if value in (None, "", []):
             continue
+        # A column that the user names is read alone, and its text stays text.
+        is_layout = column.lower() in LAYOUTS and len(wanted) > 1
+        if is_layout or (isinstance(value, list) and isinstance(value[0], dict)):
+            return conversations.read({key.lower(): each for key, each in row.items()}, column.lower(), where)
         if isinstance(value, list):
             beside = (row.get(name) if column == "input_ids" else None for name in _BESIDE_IDS)
-            return Listed(where, value, *(each if isinstance(each, list) else None for each in beside))
+            return Ids(where, value, *(each if isinstance(each, list) else None for each in beside))
         if not isinstance(value, str):
             raise BadInput(f"{where}: `{column}` holds {type(value).__name__}, not text")
         return value
@@ -185,11 +200,15 @@ def _parts(file: IO[str]) -> Iterator[Text]:
     yield Text(rest, begins)
 
 
-def _read(path: str, title: str, wanted: Iterable[str]) -> Iterator[Document]:
+def refuse_lfs_pointer(path: str, title: str) -> None:
     with open(path, "rb") as start:
         if start.read(len(_LFS_POINTER)) == _LFS_POINTER:
             hint = f"Run `git lfs pull` in {Path(path).parent}."
             raise BadInput(f"{title} is a pointer of Git LFS, and not the data", hint=hint)
+
+
+def _read(path: str, title: str, wanted: Sequence[str]) -> Iterator[Document]:
+    refuse_lfs_pointer(path, title)
     readers = {"json": _json_rows, "csv": _csv_rows, "parquet": _table_rows, "arrow": _table_rows}
     if not (reader := readers.get(kind_of(title) or "")):
         with _open_text(path) as file:
@@ -208,10 +227,17 @@ def _read(path: str, title: str, wanted: Iterable[str]) -> Iterator[Document]:
             yield Text(content)
 
 
-def documents(path: str, title: str, column: str | None) -> Iterator[Document]:
+def columns(named: str | None, has_template: bool) -> list[str]:
+    """A row's document is in the first of these that it has. Some have both text and a conversation."""
+    if named:
+        return [named]
+    return [*LAYOUTS, "text", "input_ids"] if has_template else ["text", "input_ids", *LAYOUTS]
+
+
+def documents(path: str, title: str, wanted: Sequence[str]) -> Iterator[Document]:
     """`title` is the name by which the user knows the file. A row with nothing in it gives an empty text."""
     try:
-        yield from _read(path, title, [column] if column else _COLUMNS)
+        yield from _read(path, title, wanted)
     except BadInput:
         raise
     except UnicodeError:

@@ -61,6 +61,8 @@ def sibling(name: str) -> types.ModuleType:
 def patch_maxtext() -> None:
     if JOB["copies"]:
         sibling("feed").apply(JOB["copies"])
+    if JOB["base"]:
+        sibling("published").apply(JOB["base"], JOB["base_folder"])
     sibling("patches").apply(JOB, report)
     sibling("monitoring").apply(JOB, report)
     # Primus never has absl parse its flags, and from 0.2.18 Grain reads one as it starts a worker.

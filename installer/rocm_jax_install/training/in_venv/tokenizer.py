@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ _LLAMA_3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_SAMPLE = "The 2,048 GPUs' all-reduce\n\tdidn't finish:  naïve 并行 x=f(y);"
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Tokenizer:
     start: Sequence[int]
     end: Sequence[int]
     huggingface: Any = None
+
+    @property
+    def has_template(self) -> bool:
+        model = self.huggingface
+        return bool(getattr(model, "chat_template", None)) and hasattr(model, "backend_tokenizer")
 
     def save(self, folder: Path) -> str:
         """Returns what MaxText's `tokenizer_path` names in `folder`. It wants the word tiktoken there."""
@@ -76,6 +83,43 @@ def _tiktoken(path: str) -> Tokenizer:
     )
     size = count + _LLAMA_3_SPECIAL_TOKENS
     return Tokenizer(path, "tiktoken", size, model.encode_ordinary, [count], [count + 1])
+
+
+def agree(first: Callable[[str], list[int]], second: Callable[[str], list[int]]) -> bool:
+    return first(_SAMPLE) == second(_SAMPLE)
+
+
+def for_transformers(loaded: Tokenizer) -> Any:
+    """transformers' form of any tokenizer. One that it would read differently is refused."""
+    if loaded.huggingface is not None:
+        return loaded.huggingface
+    transformers = importlib.import_module("transformers")
+    if loaded.type == "sentencepiece":
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copyfile(loaded.source, Path(folder, "tokenizer.model"))
+            model = transformers.LlamaTokenizerFast.from_pretrained(folder, legacy=False)
+    else:
+        converters = importlib.import_module("transformers.convert_slow_tokenizer")
+        backend = converters.TikTokenConverter(loaded.source, pattern=_LLAMA_3_PATTERN).tokenizer()
+        model = transformers.PreTrainedTokenizerFast(tokenizer_object=_with_llama_3_parts(backend))
+        model.add_special_tokens({"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"})
+    model.backend_tokenizer.post_processor = importlib.import_module(
+        "tokenizers.processors"
+    ).TemplateProcessing(f"{model.bos_token} $A", special_tokens=[(model.bos_token, model.bos_token_id)])
+    ends = ([model.bos_token_id], [model.eos_token_id])
+    encode = functools.partial(model.encode, add_special_tokens=False)
+    if ends != (loaded.start, loaded.end) or not agree(loaded.encode, encode):
+        raise BadInput(f"transformers would give other ids than the tokenizer {loaded.source}")
+    return model
+
+
+def _with_llama_3_parts(backend: Any) -> Any:
+    tokenizers = importlib.import_module("tokenizers")
+    parts = tokenizers.pre_tokenizers
+    words = parts.Split(tokenizers.Regex(_LLAMA_3_PATTERN), behavior="isolated")
+    backend.pre_tokenizer = parts.Sequence([words, parts.ByteLevel(add_prefix_space=False, use_regex=False)])
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return backend
 
 
 def _from_pretrained(source: str) -> Any:
