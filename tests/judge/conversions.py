@@ -1,7 +1,7 @@
 """Usage: python conversions.py FOLDER NAME...
 
-Runs in the generation's Python, on the models of tiny_models.py. Prints the largest error of each one's logits
-against transformers': as it is converted, and with each rule of its table broken.
+Runs in the generation's Python, on the models of tiny_models.py. Prints the largest error of each one's
+logits against transformers': as it is converted, and with each rule of its table broken.
 """
 
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path[0] = str(Path(__file__).parents[2] / "installer")
+sys.path.insert(0, str(Path(__file__).parents[2] / "installer"))
 
 from rocm_jax_install.training.in_venv import families, model_config, proof, published, reference, weights
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-sys.path[0] = str(Path(__file__).parents[2] / "installer")
+sys.path.insert(0, str(Path(__file__).parents[2] / "installer"))
 
 from rocm_jax_install.training.in_venv import families, proof, weights
 

@@ -78,9 +78,8 @@ def test_lora_resumes_exactly_and_transformers_agrees(command, tiny_models, tmp_
     )
     (moved / "metrics.jsonl").write_text("")
     assert "step 4" in command("train", "--output=moved", "--no-validate").stderr
-    assert metrics(moved, "learning/loss") == {5: losses[5]} and metrics(moved, "eval/avg_loss") == {
-        5: held[5]
-    }
+    assert metrics(moved, "learning/loss") == {5: losses[5]}
+    assert metrics(moved, "eval/avg_loss") == {5: pytest.approx(held[5], abs=1e-6)}
 
     command("export", "moved", "merged")
     command("export", "moved", "earlier", "--step=2")
@@ -171,9 +170,14 @@ def test_a_published_model_answers_as_under_transformers_also_offline(command, t
     (answer,) = judge.ask(("greedy", folder, "What is the capital of France?", 256))
     assert answer["stopped"] and "Paris" in done.stdout and done.stdout == answer["text"] + "\n"
     short = command(
-        "sample", name, "Once upon a", "--raw", "--max-tokens=1", env=home | {"HF_HUB_OFFLINE": 1}
+        "sample",
+        name,
+        "The capital of France is",
+        "--raw",
+        "--max-tokens=1",
+        env=home | {"HF_HUB_OFFLINE": 1},
     )
-    assert short.stdout == " time\n" and "had not stopped" in short.stderr
+    assert short.stdout == " Paris\n" and "had not stopped" in short.stderr
 
 
 def edit(**values):

@@ -103,7 +103,7 @@ def generation_settings(folder: Path | None, config: Any, words: Any) -> Table:
 def write_model(model: Trained, folder: Path, dtype: str) -> None:
     words = _write_tokenizer(model, folder)
     _write_tensors(_cast(model.tensors(folder), dtype), folder)
-    settings = generation_settings(model.base and model.base.folder, model.config, words)
+    settings = generation_settings(model.base.folder if model.base else None, model.config, words)
     _write_json(folder / GENERATION_CONFIG, settings)
     # `auto_map` names code in the model's folder, which is neither needed nor copied.
     table = {key: value for key, value in model.table.items() if key != "auto_map"}

@@ -36,7 +36,8 @@ class Repository:
         constants = importlib.import_module("huggingface_hub.constants")
         self._caches = [constants.HF_HUB_CACHE, constants.default_cache_path]
         self.warnings: list[str] = []
-        self.commit, sizes = self._list(commit or revision or "main")
+        self._revision = commit or revision or "main"
+        self.commit, sizes = self._list(self._revision)
         self.sizes = {name: size for name, size in sizes.items() if "/." not in f"/{name}"}
 
     def _list(self, revision: str) -> tuple[str, dict[str, int]]:
@@ -76,6 +77,12 @@ class Repository:
             yield from pool.map(self.fetch, names)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def keep_for_offline_use(self, name: str) -> None:
+        """The cache learns a branch's commit only when one of its files is asked for by the branch."""
+        if not self._snapshot and self._revision != self.commit:
+            where = {"repo_type": self._kind, "revision": self._revision, "cache_dir": self._downloads}
+            self._retried(functools.partial(self._hub.hf_hub_download, self.name, name, **where), _PAUSES)
 
     def _retried(self, call: Callable[[], T], pauses: tuple[int, ...]) -> T:
         try:

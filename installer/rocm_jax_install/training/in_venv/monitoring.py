@@ -77,15 +77,18 @@ class _Evaluations:
         train_step, eval_step = call()
         # Later calls compile variants of the step. DiLoCo's state is not the one that it evaluates.
         if eval_step and not self._loss_of and not getattr(given["config"], "enable_diloco", False):
-            self._loss_of = _evaluator(eval_step, given)
+            self._loss_of = _evaluator(eval_step, given, self._report)
             state = importlib.import_module("jax").device_put(given["state"], given["state_mesh_shardings"])
             if (loss := self._measure(state)) is not None:
                 log(f"Evaluated before the first step: {loss:.3f}")
                 self._report("evaluation-before", loss)
         return train_step, eval_step
 
-    def note(self, call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
+    def note_logger(self, call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
         self._logger = given["self"]
+        return call()
+
+    def note(self, call: Callable[[], Any], given: Mapping[str, Any]) -> Any:
         is_final = given.get("metric_type") != "running_eval"
         if is_final and "eval/avg_loss" in given["metrics"].get("scalar", {}):
             self._evaluated = int(given["step"])
@@ -118,7 +121,7 @@ class _Evaluations:
             self._logger.write_metrics_to_tensorboard(metrics, step, "eval")
 
 
-def _evaluator(eval_step: Any, given: Mapping[str, Any]) -> Callable[[Any], float]:
+def _evaluator(eval_step: Any, given: Mapping[str, Any], report: Report) -> Callable[[Any], float]:
     jax, linen = importlib.import_module("jax"), importlib.import_module("flax.linen")
     config, mesh, model = given["config"], given["mesh"], given["model"]
     # Grain's iterators fail to close if they live until Python exits.
@@ -139,6 +142,7 @@ def _evaluator(eval_step: Any, given: Mapping[str, Any]) -> Callable[[Any], floa
                 figures = eval_step(state, placed, *keys)["scalar"]
             total += float(figures["evaluation/total_loss"])
             targets += float(figures["evaluation/total_weights"])
+            report("progress")
         return total / targets if targets else math.nan
 
     return loss_of
@@ -148,6 +152,7 @@ def evaluate_at_both_ends(_job: Mapping[str, Any], report: Report) -> None:
     evaluations = _Evaluations(report)
     needed = "config model mesh state state_mesh_shardings eval_data_iterator"
     wrap("maxtext.utils.train_utils", "jit_train_and_eval_step", needed, evaluations.before)
+    wrap(_LOGGER, "MetricLogger.__init__", "", evaluations.note_logger)
     wrap(_LOGGER, "MetricLogger.write_metrics", "metrics step", evaluations.note)
     wrap("maxtext.common.checkpointing", "maybe_save_checkpoint", "state config step", evaluations.after)
 

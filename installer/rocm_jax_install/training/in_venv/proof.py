@@ -61,7 +61,6 @@ def maxtext_model(options: Mapping[str, Any], rope_scaling: Table | None) -> Cal
     if rope_scaling:
         published.scale_rope(rope_scaling)
 
-    @jax.jit
     def logits(arrays: Mapping[str, Any], ids: Any, positions: Any) -> Any:
         with importlib.import_module("flax.linen").logical_axis_rules(config.logical_axis_rules):
             model = transformer(config, mesh, quant=None, rngs=nnx.Rngs(params=0, dropout=0, aqt=0))
@@ -71,7 +70,8 @@ def maxtext_model(options: Mapping[str, Any], rope_scaling: Table | None) -> Cal
             )
             return model(ids, positions, jax.numpy.ones_like(ids), enable_dropout=False)
 
-    return lambda *arguments: np.asarray(logits(*arguments))
+    compiled = jax.jit(logits)
+    return lambda *arguments: np.asarray(compiled(*arguments))
 
 
 def arrays_of(options: Mapping[str, Any], read: Callable[[str], Any]) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def answer(request: Table) -> Table:
     config, options, read = _part(Path(request["folder"]), request["options"])
     length = min(_LENGTH, getattr(config, "sliding_window", None) or _LENGTH)
     ids = np.random.default_rng(0).integers(config.vocab_size, size=(_SEQUENCES, length))
-    positions = np.arange(length) * min(_STRIDE, max(1, config.max_position_embeddings // length))
+    positions: Any = np.arange(length) * min(_STRIDE, max(1, config.max_position_embeddings // length))
     model = reference.Model(config, read)
     expected = np.stack([model.logits(model.hidden(each, positions, {})) for each in ids])
     maxtext = maxtext_model(options, request["rope_scaling"])

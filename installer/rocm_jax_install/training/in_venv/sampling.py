@@ -77,7 +77,7 @@ def _start(request: Table) -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as scratch:
         loaded = {name: np.ascontiguousarray(each, np.float32) for name, each in model.tensors(Path(scratch))}
     published = model if isinstance(model, weights.Published) else model.base
-    own = exporting.generation_settings(published and published.folder, model.config, words)
+    own = exporting.generation_settings(published.folder if published else None, model.config, words)
     settings = {
         "ends": np.ravel(own["eos_token_id"]).tolist(),
         "penalty": own.get("repetition_penalty") or 1.0,

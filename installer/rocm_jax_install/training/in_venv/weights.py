@@ -49,6 +49,7 @@ class Published:
             if not fetched:
                 raise BadInput(f"{self.title} has no {CONFIG}, so it is no model for transformers")
             self.folder = Path(fetched[0]).parent
+            self._repository.keep_for_offline_use(Path(fetched[0]).name)
         else:
             self.folder = Path(source["folder"])
             names = [path.name for path in self.folder.iterdir() if path.is_file()]
