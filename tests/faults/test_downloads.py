@@ -13,6 +13,7 @@ from faults.trial import Trial
 from rocm_jax_install.fetching import archive
 from sites import Site
 from standins import BAZELISK, TARBALL, Hardlink, Proxy, Server, Symlink, make_certificates, make_tarball
+from standins.proxy import SocksProxy
 
 pytestmark = pytest.mark.slow
 PINNED = TARBALL.format(family="gfx94X-dcgpu")
@@ -223,6 +224,16 @@ def test_44_a_proxy_and_a_private_authority_serve_downloads_uv_and_git(world, tm
         before = len(server.requests)
         trial.site.install("tf_source", "--update", env=proxy_down, expect=1)
         assert proxy.requests and len(server.requests) == before
+
+
+def test_a_socks_proxy_serves_downloads_uv_and_git(site, server):
+    with SocksProxy() as proxy:
+        others = dict.fromkeys(("http_proxy", "HTTP_PROXY", "no_proxy", "NO_PROXY"))
+        site.env |= others | {"all_proxy": proxy.url}
+        site.install("rocm", "maxtext", "--no-verify")
+    agents = {each.headers["User-Agent"].partition("/")[0] for each in server.requests}
+    assert agents == {"rocm-jax-install", "uv", "git"} and proxy.connections >= 3
+    site.install("jax", "--no-verify", expect=1)
 
 
 def _headers(*members):

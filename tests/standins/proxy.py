@@ -3,7 +3,9 @@
 import http.client
 import select
 import socket
+import socketserver
 import subprocess
+import threading
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,15 @@ from urllib.parse import urlsplit
 from .loopback import Handler, LoopbackServer
 
 HOP_HEADERS = ("connection", "content-length", "proxy-authorization", "proxy-connection", "transfer-encoding")
+
+
+def relay(client, upstream):
+    peers = {client: upstream, upstream: client}
+    while True:
+        for source in select.select(list(peers), [], [])[0]:
+            if not (data := source.recv(65536)):
+                return
+            peers[source].sendall(data)
 
 
 class Proxy(LoopbackServer):
@@ -34,12 +45,7 @@ class ProxyHandler(Handler):
         self.close_connection = True
         with socket.create_connection(("127.0.0.1", target.port)) as upstream:
             self.start_reply(200, {})
-            peers = {self.connection: upstream, upstream: self.connection}
-            while True:
-                for source in select.select(list(peers), [], [])[0]:
-                    if not (data := source.recv(65536)):
-                        return
-                    peers[source].sendall(data)
+            relay(self.connection, upstream)
 
     def do_GET(self):
         target = urlsplit(self.path)
@@ -82,3 +88,32 @@ def make_certificates(folder):
     extensions = ["subjectAltName=IP:127.0.0.1,DNS:localhost", "extendedKeyUsage=serverAuth"]
     issue("server", extensions, "-CA", "authority.pem", "-CAkey", "authority.key")
     return Certificates(folder / "authority.pem", (folder / "server.pem", folder / "server.key"))
+
+
+class SocksProxy(socketserver.ThreadingTCPServer):
+    """SOCKS 5 without a login. Whatever host is asked for, it connects to that port on loopback."""
+
+    daemon_threads = True
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), SocksHandler)
+        self.url, self.connections = f"socks5h://127.0.0.1:{self.server_address[1]}", 0
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class SocksHandler(socketserver.StreamRequestHandler):
+    rbufsize = 0
+
+    def handle(self):
+        read = self.rfile.read
+        read(read(2)[1])
+        self.wfile.write(b"\5\0")
+        read(4 if read(4)[3] == 1 else read(1)[0])
+        with socket.create_connection(("127.0.0.1", int.from_bytes(read(2), "big"))) as upstream:
+            self.server.connections += 1
+            self.wfile.write(b"\5\0\0\1" + bytes(6))
+            relay(self.connection, upstream)
