@@ -225,11 +225,16 @@ class Duration(Figure):
     )
 
 
+class Count(Figure):
+    count: int = Field(ge=0, le=10**9)
+
+
 class Estimate(Table):
     """What a stage costs. It informs the plan and the preflight, and never causes a rebuild."""
 
     time: Duration | None = None
     download: Size | None = None
     disk: Size | None = Field(default=None, description="What it adds to the prefix")
+    files: Count | None = Field(default=None, description="The files and folders that it adds to the prefix")
     scratch: Size | None = Field(default=None, description="What its build needs under SRC_DIR")
     memory: Size | None = None

@@ -21,6 +21,7 @@ BUILT_IN = {
     "turbo": "Turbo",
     "jaxreqs": "JaxRequirements",
     "rccl": "Rccl",
+    "rccl_ofi": "RcclOfi",
     "ucx": "Ucx",
     "openmpi": "OpenMpi",
     "manifest": "Manifest",

@@ -113,6 +113,29 @@ class Site(contextlib.ExitStack):
         self.mirrors = ["--mirror", server.mirror, "--mirror", f"pypi={server.index_url}"]
         self.wrapper = ()
 
+    def without_flock(self, refusal):
+        """From now on the prefix has neither flock nor hard links. It needs root."""
+        library, etc = self.folder / "like-lustre.so", self.folder / "etc"
+        source = cli.ROOT / "tests/faults/like_lustre.c"
+        subprocess.run(
+            [
+                "gcc",
+                "-shared",
+                "-fPIC",
+                f'-DPREFIX="{self.prefix}"',
+                f"-DREFUSAL={refusal}",
+                "-o",
+                library,
+                source,
+            ],
+            check=True,
+        )
+        # Through a private /etc/ld.so.preload it reaches uv too, whose environment is scrubbed.
+        etc.mkdir()
+        (etc / "ld.so.preload").write_text(f"{library}\n")
+        mount = 'mount -t overlay -o "lowerdir=$0:/etc" overlay /etc && exec "$@"'
+        self.wrapper = ["unshare", "--mount", "sh", "-c", mount, etc]
+
     def beside(self, prefix):
         """Another prefix of the same user."""
         return self.enter_context(Site(self.world, self.server, self.folder, prefix))

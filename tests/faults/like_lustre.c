@@ -1,4 +1,5 @@
-/* Preloaded, it makes the folder PREFIX behave as a file system with neither flock nor hard links. */
+/* Preloaded, it makes the folder PREFIX behave as a file system with neither flock nor hard links.
+   REFUSAL is flock's errno. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -13,7 +14,7 @@ int flock(int descriptor, int operation) {
     char link[64], path[4096] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
     if (readlink(link, path, sizeof path - 1) > 0 && inside(path))
-        return errno = ENOSYS, -1;
+        return errno = REFUSAL, -1;
     return syscall(SYS_flock, descriptor, operation);
 }
 

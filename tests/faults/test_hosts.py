@@ -1,5 +1,6 @@
 """Faults of the host: its disks, its tools, its other users."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -105,16 +106,7 @@ def test_25_without_a_gpu_the_install_is_unverified_but_imports_still_count(tria
 
 @needs_root
 def test_41_without_flock_or_hard_links_it_copies_and_has_one_writer(trial, site, server):
-    library, etc = site.folder / "like-lustre.so", site.folder / "etc"
-    source = Path(__file__).with_name("like_lustre.c")
-    subprocess.run(
-        ["gcc", "-shared", "-fPIC", f'-DPREFIX="{site.prefix}"', "-o", library, source], check=True
-    )
-    # Through a private /etc/ld.so.preload it reaches uv too, whose environment is scrubbed.
-    etc.mkdir()
-    (etc / "ld.so.preload").write_text(f"{library}\n")
-    mount = 'mount -t overlay -o "lowerdir=$0:/etc" overlay /etc && exec "$@"'
-    site.wrapper = ["unshare", "--mount", "sh", "-c", mount, etc]
+    site.without_flock(errno.ENOSYS)
     trial.begin()
     stall = server.fault("therock", "stall", after=1000)
     first = site.start("rccl")

@@ -12,8 +12,9 @@ import pytest
 
 import cli
 import hosts
-from rocm_jax_install.host import gpus, resources, system
+from rocm_jax_install.host import gpus, quota, resources, system
 from sites import python312
+from users import needs_root
 
 HOSTS = cli.DATA / "hosts"
 GIB = 1 << 30
@@ -118,7 +119,10 @@ def test_python_is_found_under_pyenv_conda_and_uv(site, place):
     assert site.install("venv", "--dry-run", "--json", env=env).json["python"] == str(python312())
 
 
-def test_uv_downloads_python_if_need_be_and_a_bundle_brings_it(site, server):
+@pytest.mark.parametrize("flock_errno", [None, pytest.param(524, marks=needs_root)])
+def test_uv_downloads_python_if_need_be_and_a_bundle_brings_it(site, server, flock_errno):
+    if flock_errno:
+        site.without_flock(flock_errno)
     home, archive = python312().parent.parent, site.folder / "python.tar.gz"
     unused = ("site-packages", "test", "__pycache__", "config-3.12-x86_64-linux-gnu", "idlelib")
     with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
@@ -148,3 +152,37 @@ def test_uv_downloads_python_if_need_be_and_a_bundle_brings_it(site, server):
     other = site.beside("other")
     other.run("all", "--bundle", site.folder / "stack.tar", env=bare)
     assert other.python("import sys; print(sys.base_prefix)").startswith(f"{other.prefix}/python/")
+
+
+@needs_root
+def test_the_plan_counts_files_against_the_free_inodes(site):
+    site.prefix.mkdir()
+    mount = 'mount -t tmpfs -o nr_inodes=50000,size=100g tmpfs "$0" && exec "$@"'
+    site.wrapper = ["unshare", "--mount", "sh", "-c", mount, site.prefix]
+    planned = site.install("venv", "--dry-run", release="cpu", expect=None)
+    assert "~66,000 in the prefix; room for 49,999 more" in planned.stdout
+    assert "more files; this may make 66,000" in site.install("venv", release=site.cpu_manifest()).stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "program", "script", "left"),
+    [
+        ("nfs", "quota", 'echo "server:/home 1200 0 0 0 95000 100000 110000 0"', 5000),
+        ("nfs", "quota", 'echo "server:/home 1200 0 0 0 100001* 100000 110000 1798761600"', 0),
+        (
+            "lustre",
+            "lfs",
+            """case "$*" in
+            project*) echo " 4620 P $3" ;;
+            *" -p 4620 "*) printf '%s\\n      8  50000  55000  -  99000  100000  110000  -\\n' "$5" ;;
+            *) echo "/scratch 8 0 0 - 400 0 0 -" ;;
+            esac""",
+            1000,
+        ),
+    ],
+)
+def test_a_quota_of_files_counts_too(tmp_path, monkeypatch, kind, program, script, left):
+    (tmp_path / program).write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / program).chmod(0o755)
+    monkeypatch.setattr(quota.resources, "file_system_type", lambda _: kind)
+    assert quota.free_files(tmp_path / "prefix", {"PATH": str(tmp_path)}) == left

@@ -10,6 +10,10 @@ root=$final.unfinished
 rocm=(hipcc rocminfo libamdhip64-7 libhiprtc7 libhiprtc-builtins7 librocm-core1 librocprofiler-register-0 librccl1)
 rocm+=(libhipblas3 libhipblaslt1 libhipsolver1 librocsolver0 libhipsparse4 libhipsparselt0 librocsparse1 libmiopen1)
 others=(ca-certificates g++ git libnuma1 make)
+# For RCCL's libfabric plugin, and for a cluster with a current Slurm.
+extras=(autoconf automake libtool libfabric-dev libhwloc-dev iproute2 munge slurm-wlm-basic-plugins)
+# Only unpacked: their set-up needs packages that sid cannot always install.
+slurm=(slurm-client slurmctld slurmd)
 # The plugin is linked against ROCm's profiler, which Debian does not package. Nothing here calls it.
 empty=(libroctracer64.so.4 librocprofiler-sdk-{attach,rocpd,roctx}.so.1)
 profiler=(assign_callback_thread configure_{buffer,callback}_tracing_service context_is_valid flush_buffer)
@@ -32,6 +36,11 @@ apt_get() {
 }
 apt_get update
 apt_get install --target-release experimental "${rocm[@]}" "${others[@]}"
+printf '#!/bin/sh\nexit 101\n' | install /dev/stdin "$root/usr/sbin/policy-rc.d"
+apt_get install "${extras[@]}"
+apt_get download "${slurm[@]}"
+for package in "$root"/slurm*.deb; do dpkg-deb --fsys-tarfile "$package" | tar -xC "$root" --keep-directory-symlink; done
+for name in slurmctld slurmd slurmstepd; do ln -s "$name-wlm" "$root/usr/sbin/$name"; done
 apt_get clean
 
 libraries=$root/usr/lib/x86_64-linux-gnu

@@ -1,6 +1,7 @@
 """The release `system` on real ROCm 7.2 and PyPI's real plugin. They load and compile; no kernel runs."""
 
 import json
+import os
 import re
 import subprocess
 
@@ -8,6 +9,7 @@ import pytest
 
 from clusters import with_gpus
 from real_rocm.machine import LIBRARIES
+from rocm_jax_install.host import slingshot
 from rocm_jax_install.host.system import is_rocm_library
 from standins.archives import make_tarball
 
@@ -152,6 +154,21 @@ def test_explain_knows_the_real_plugins_errors(rocm_machine, rocm_prefix, damage
     log.write_text(rocm_machine.run(*job, wrapper=wrapper, expect=1).stderr)
     first_line = rocm_machine.run("explain", log, expect=1).stdout.splitlines()[0]
     assert first_line.startswith(cause), log.read_text()
+
+
+def test_the_real_libfabric_plugin_builds_and_rccl_can_load_it(rocm_machine):
+    if not (checkout := os.environ.get("RJI_TEST_AWS_OFI_NCCL")):
+        pytest.skip("RJI_TEST_AWS_OFI_NCCL names no checkout of aws/aws-ofi-nccl")
+    source, prefix = rocm_machine.home / "ofi.git", rocm_machine.home / "stack"
+    subprocess.run(["git", "clone", "--quiet", "--bare", checkout, source], check=True)
+    mirror = f"--mirror=https://github.com/aws/aws-ofi-nccl.git={source.as_uri()}"
+    rocm_machine.run("rccl_ofi", "--rocm=/usr", "--arch=mi250x", "--prefix", prefix, mirror)
+    plugin = prefix / "current" / slingshot.OWN_PLUGIN
+    code = "import ctypes as c, sys; print(c.c_char_p.in_dll(c.CDLL(sys.argv[1]), 'ncclNetPlugin_v10').value)"
+    assert "Libfabric" in rocm_machine.run("run", "--prefix", prefix, "python", "-c", code, plugin).stdout
+    wrapper = with_gpus(rocm_machine.folder, "MI250X", slingshot=True)
+    job = ["run", "--prefix", prefix, "--env=NNODES=2", "printenv", "NCCL_NET_PLUGIN"]
+    assert os.path.samefile(rocm_machine.run(*job, wrapper=wrapper).stdout.strip(), plugin)
 
 
 def test_a_site_stage_builds_with_hipcc_for_three_targets(rocm_machine, rocm_install):

@@ -191,12 +191,16 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(nearest_existing(path)).free
 
 
+# The kernel's own number, which Cray's DVS lets out.
+_ENOTSUPP = 524
+
+
 def has_flock(folder: Path) -> bool:
     descriptor = os.open(nearest_existing(folder), os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
-        return error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK)
+        return error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK, _ENOTSUPP)
     finally:
         os.close(descriptor)
     return True

@@ -22,6 +22,9 @@ class GpuModel:
     devices_per_card: int = 1
 
 
+# What JAX may take of an MI300A, whose memory is the host's too. LLNL's HPC-launcher uses the same.
+APU_MEMORY_FRACTION = "0.8"
+
 # The peaks of MI300A and MI350X are derived from their clocks and compute units.
 MODELS = (
     GpuModel("MI300A", "gfx942", (0x74A0,), 228, 981, 1961, memory_gib=128),

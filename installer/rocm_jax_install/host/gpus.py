@@ -25,8 +25,9 @@ class Gpu:
     compute_units: int | None = None
     memory_bytes: int | None = None
     render_minor: int | None = None
-    # Partitions of one card share it.
     uuid: str | None = None
+    # Its PCI domain, bus and device, which the partitions of one card share.
+    pci: str | None = None
 
 
 def read_properties(path: Path) -> dict[str, int]:
@@ -40,6 +41,11 @@ def read_properties(path: Path) -> dict[str, int]:
 
 def target_name(version: int) -> str:
     return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+
+
+def _pci_address(domain: int, location: int | None) -> str | None:
+    """The driver numbers the partitions in the low three bits, the PCI function."""
+    return f"{domain:04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}" if location else None
 
 
 def kfd_nodes(root: Path = Path("/")) -> list[Path]:
@@ -65,6 +71,7 @@ def from_kfd(root: Path = Path("/")) -> list[Gpu]:
                 memory_bytes=read_properties(node / "mem_banks/0/properties").get("size_in_bytes"),
                 render_minor=facts.get("drm_render_minor"),
                 uuid=f"GPU-{facts['unique_id']:016x}" if facts.get("unique_id") else None,
+                pci=_pci_address(facts.get("domain", 0), facts.get("location_id")),
             )
         )
     return gpus
@@ -97,25 +104,30 @@ def detect(env: Mapping[str, str]) -> list[Gpu]:
     return gpus
 
 
-def selected(gpus: Sequence[Gpu], listing: str | None) -> list[Gpu]:
-    """The runtime stops reading at the first entry that it cannot use."""
+def selected(gpus: Sequence[Gpu], listing: str | None, *, by_hip: bool = False) -> list[Gpu]:
+    """The runtime stops reading at the first entry that it cannot use. Only HIP reads on past a repeat."""
     if listing is None:
         return list(gpus)
     chosen: list[int] = []
     for word in (part.strip().lower() for part in listing.split(",")):
         by_uuid = [i for i, gpu in enumerate(gpus) if word[4:] and (gpu.uuid or "").lower().startswith(word)]
         index = int(word) if word.isdecimal() else by_uuid[0] if by_uuid else len(gpus)
-        if index >= len(gpus):
+        if index >= len(gpus) or (index in chosen and not by_hip):
             break
         if index not in chosen:
             chosen.append(index)
     return [gpus[index] for index in chosen]
 
 
+def hip_variable(env: Mapping[str, str]) -> str | None:
+    """The one that HIP heeds. If it is empty, it hides every GPU."""
+    return next((name for name in VISIBILITY_VARIABLES[1:] if name in env), None)
+
+
 def visible(gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:
     """The effective set. HIP's variable, else CUDA's, indexes into what ROCR's left."""
     remaining = selected(gpus, env.get("ROCR_VISIBLE_DEVICES"))
-    return selected(remaining, env.get("HIP_VISIBLE_DEVICES") or env.get("CUDA_VISIBLE_DEVICES"))
+    return selected(remaining, env.get(hip_variable(env) or ""), by_hip=True)
 
 
 def open_error(device: Path) -> OSError | None:

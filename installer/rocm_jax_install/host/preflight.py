@@ -13,12 +13,11 @@ from packaging.version import Version
 from rocm_jax_install.base import console, files, process
 from rocm_jax_install.base.errors import UnfitHost
 from rocm_jax_install.base.text import format_size
-from rocm_jax_install.host import resources, system
+from rocm_jax_install.host import quota, resources, system
 from rocm_jax_install.host.interpreter import Interpreter
 from rocm_jax_install.manifests.schema import Host
 
 GB = 10**9
-NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "cifs", "ceph", "wekafs")
 # Less than this cannot hold any release's Python packages.
 _LEAST_DISK = 2 * GB
 _LEAST_MEMORY = 2 * GB
@@ -49,6 +48,7 @@ class Needs:
     disk_gb: float = 0
     scratch_gb: float = 0
     memory_gb: float = 0
+    files: int = 0
 
 
 def check_platform(wanted: Host, python: Interpreter) -> Iterator[Finding]:
@@ -139,9 +139,12 @@ class Space:
     memory: int
     memory_free: int | None
     memory_limit: int | None
+    # In the prefix. Folders count too.
+    files: int
+    files_free: int | None
 
 
-def measure_space(needs: Mapping[str, Needs], prefix: Path, scratch: Path) -> Space:
+def measure_space(needs: Mapping[str, Needs], prefix: Path, scratch: Path, env: Mapping[str, str]) -> Space:
     return Space(
         disk=round(sum(each.disk_gb for each in needs.values()) * GB),
         disk_free=files.free_bytes(prefix),
@@ -152,11 +155,15 @@ def measure_space(needs: Mapping[str, Needs], prefix: Path, scratch: Path) -> Sp
         memory=round(max((each.memory_gb for each in needs.values()), default=0) * GB),
         memory_free=resources.available_memory_bytes(),
         memory_limit=resources.memory_bytes(),
+        files=sum(each.files for each in needs.values()),
+        files_free=quota.free_files(prefix, env),
     )
 
 
-def check_space(needs: Mapping[str, Needs], prefix: Path, scratch: Path) -> Iterator[Finding]:
-    space = measure_space(needs, prefix, scratch)
+def check_space(
+    needs: Mapping[str, Needs], prefix: Path, scratch: Path, env: Mapping[str, str]
+) -> Iterator[Finding]:
+    space = measure_space(needs, prefix, scratch, env)
     # While a build runs, what is installed already takes its part of a disk that they share.
     building = space.scratch + space.disk * (space.same_disk and space.disk <= space.disk_free)
     for folder, wanted, free, fix in (
@@ -168,7 +175,11 @@ def check_space(needs: Mapping[str, Needs], prefix: Path, scratch: Path) -> Iter
                 f"{folder} has {format_size(free)} of disk space free; this may take {format_size(wanted)}"
             )
             yield Finding("error" if folder == prefix and free < _LEAST_DISK else "warning", message, fix)
-    if space.scratch and (kind := resources.file_system_type(scratch)) in NETWORK_FILE_SYSTEMS:
+    if space.files_free is not None and space.files_free < space.files:
+        message = f"{prefix} has room for {space.files_free:,} more files; this may make {space.files:,}"
+        fix = "Run `rocm-jax-install clean`, ask for a larger quota of files, or choose another --prefix."
+        yield Finding("warning", message, fix)
+    if space.scratch and (kind := resources.file_system_type(scratch)) in resources.NETWORK_FILE_SYSTEMS:
         yield Finding("warning", f"{scratch} is on {kind}, where builds trip", "Set SRC_DIR to a local disk.")
     if (limit := space.memory_limit) and limit < space.memory:
         message = (
@@ -189,7 +200,7 @@ def check_install(
     return [
         *check_platform(wanted, python),
         *check_tools(needs, python, env),
-        *check_space(needs, prefix, scratch),
+        *check_space(needs, prefix, scratch, env),
     ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 GIB = 1 << 30
+NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "cifs", "ceph", "wekafs")
 # A rule of thumb for C++ and HIP template code. An out-of-memory failure suggests a lower job count.
 MEMORY_PER_JOB = 4 * GIB
 
@@ -79,4 +80,5 @@ def file_system_type(path: Path, root: Path = Path("/")) -> str | None:
     holding: list[tuple[str, str]] = [
         (point, kind) for point, kind in mounts if path.is_relative_to(point.replace("\\040", " "))
     ]
-    return max(reversed(holding), key=lambda mount: len(mount[0]))[1] if holding else None
+    kind = max(reversed(holding), key=lambda mount: len(mount[0]))[1] if holding else None
+    return kind and kind.removeprefix("fuse.")

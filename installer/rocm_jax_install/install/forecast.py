@@ -199,7 +199,7 @@ def make(request: Request, planned: Plan, environ: Mapping[str, str]) -> Forecas
     forecaster, prefix = _Forecaster(request, planned, environ), planned.target.prefix
     scratch = child_env.scratch_path(prefix, environ)
     needs = planned.host_needs(builds=not forecaster.from_bundle)
-    space = preflight.measure_space(needs, prefix.path, scratch)
+    space = preflight.measure_space(needs, prefix.path, scratch, environ)
     return Forecast(
         planned, forecaster.rows(), forecaster.jobs, forecaster.cache, scratch, space, forecaster.from_bundle
     )

@@ -147,6 +147,9 @@ def _totals(expected: Forecast) -> Iterator[str]:
                 else "no estimate"
             )
             yield _labelled(kind.capitalize(), f"{need}; {free}")
+    if space.files:
+        room = "no limit is known" if space.files_free is None else f"room for {space.files_free:,} more"
+        yield _labelled("Files", f"~{space.files:,} in the prefix; {room}")
 
 
 def _sources(rows: Sequence[Row]) -> Iterator[str]:
@@ -208,6 +211,7 @@ def as_data(expected: Forecast, notes: Sequence[Advice]) -> dict[str, object]:
             "same_disk": space.same_disk,
         },
         "memory": {"bytes": space.memory, "free": space.memory_free, "limit": space.memory_limit},
+        "files": {"count": space.files, "free": space.files_free},
     }
     return {
         # Programs take each of these for a stage, and `packages` is none.

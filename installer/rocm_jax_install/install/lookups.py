@@ -1,5 +1,6 @@
 """Looks up what needs the network: the interpreter, the commits of branches, stages' routes."""
 
+import shutil
 from dataclasses import replace
 
 from rocm_jax_install.base import files, tasks
@@ -70,15 +71,22 @@ def _download_python(minor: str, tools: Services) -> Interpreter:
             }
             if tools.network.route(_PYTHON_BUILDS) != _PYTHON_BUILDS:
                 env["UV_PYTHON_INSTALL_MIRROR"] = tools.network.route(_PYTHON_BUILDS)
+            # uv locks the folder that it installs to.
+            folder = pythons if files.has_flock(pythons) else tools.scratch / "python"
             try:
                 tools.uv.run(
-                    "python", "install", "--no-bin", "--install-dir", pythons, minor, step=step, env=env
+                    "python", "install", "--no-bin", "--install-dir", folder, minor, step=step, env=env
                 )
             except Failure as failure:
                 failure.hint = (
                     f"Name a Python {minor} with --python, or load one from a module, conda or pyenv."
                 )
                 raise
+            if folder != pythons:
+                home = interpreter.downloaded(folder, minor)[0].parent.parent.resolve()
+                with files.staged(pythons / home.name) as temporary:
+                    shutil.copytree(home, temporary, symlinks=True, dirs_exist_ok=True)
+                shutil.rmtree(folder)
         found = (interpreter.describe(path, tools.env) for path in interpreter.downloaded(pythons, minor))
         if (python := next(filter(None, found), None)) is None:
             raise Failure(f"The Python {minor} in {pythons} does not start on this host")

@@ -11,6 +11,7 @@ from rocm_jax_install.host.preflight import Needs
 from rocm_jax_install.manifests.estimates import estimate_of
 from rocm_jax_install.manifests.record import Installed
 from rocm_jax_install.manifests.schema import Size
+from rocm_jax_install.manifests.stage_names import PACKAGES
 from rocm_jax_install.state.prefix import Generation
 from rocm_jax_install.state.store import Entry, Inputs, Store
 
@@ -36,8 +37,10 @@ class Action:
         description, building = self.stage.description, builds and self.verb == "build"
         own = (building and description.build_host) or description.host
         sizes = self.sizes(builds=builds)
+        count = estimate_of(self.stage.release, self.stage.estimate_key).files
         return replace(
             own,
+            files=count.count if count and self.verb not in ("keep", "reuse") else 0,
             disk_gb=sizes["disk"].gb if "disk" in sizes else own.disk_gb,
             scratch_gb=sizes["scratch"].gb if "scratch" in sizes else own.scratch_gb,
             memory_gb=sizes["memory"].gb if "memory" in sizes else own.memory_gb,
@@ -66,9 +69,10 @@ class Plan:
 
     def host_needs(self, *, builds: bool = True) -> dict[str, Needs]:
         """`builds` is false when a bundle, not yet unpacked, will bring every build."""
-        return {
-            action.stage.name: action.needs(builds=builds) for action in self.actions if action.verb != "keep"
-        }
+        needs = {each.stage.name: each.needs(builds=builds) for each in self.actions if each.verb != "keep"}
+        if self.makes_generation and (venv := estimate_of(self.target.release, PACKAGES).files):
+            needs[PACKAGES] = Needs(files=venv.count)
+        return needs
 
 
 def _short(value: str | None) -> str:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from rocm_jax_install.base import console, process
+from rocm_jax_install.base import console, files, process
 from rocm_jax_install.state.prefix import Prefix
 
 _REMINDER_SECONDS = 300
@@ -77,8 +77,10 @@ def writing(prefix: Prefix) -> Iterator[None]:
 
     prefix.check_writable()
     prefix.path.mkdir(parents=True, exist_ok=True)
-    # Where there is no flock, as on some Lustre mounts, filelock falls back to the file's existence.
-    lock = filelock.FileLock(prefix.path / ".lock")
+    # Where there is no flock, as on some Lustre mounts, the file's existence is the lock.
+    lock = (filelock.FileLock if files.has_flock(prefix.path) else filelock.SoftFileLock)(
+        prefix.path / ".lock"
+    )
     timeout = 0.3
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
