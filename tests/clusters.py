@@ -64,11 +64,13 @@ class Lab(contextlib.ExitStack):
     """Commands run on its login node. node3 sees neither the installer nor anything under `private`.
 
     With `gpus`, node1 and node2 have eight MI300X each. `gres` is Slurm's name for them, if it knows them.
-    `conf` has further lines for slurm.conf.
+    `conf` has further lines for slurm.conf. On a `machine` of real_rocm, Slurm is current, without SSH.
     """
 
-    def __init__(self, folder, *, gpus=False, gres=None, conf=""):
+    def __init__(self, folder, *, gpus=False, gres=None, conf="", machine=None, slingshot=False):
         super().__init__()
+        self._machine = machine
+        self.program = [str(machine.installer / "bin/python"), *cli.PROGRAM[1:]] if machine else cli.PROGRAM
         if absent := [name for name in _PROGRAMS if not shutil.which(name, path=_SEARCH)]:
             pytest.skip(f"needs {', '.join(absent)}; see .ci/packages/cluster.txt")
         if os.geteuid() or not _can_unshare("--net", "--mount", "--pid", "--fork"):
@@ -82,7 +84,7 @@ class Lab(contextlib.ExitStack):
         with (folder / "slurm.conf").open("a") as file:
             file.write(conf)
         if gpus:
-            (folder / "machine").symlink_to(with_gpus(folder)[-1])
+            (folder / "machine").symlink_to(with_gpus(folder, slingshot=slingshot)[-1])
         if gres:
             kind = f"Type={gres.partition(':')[2]}" if ":" in gres else ""
             (folder / "gres.conf").write_text(GRES_CONF.format(lab=folder, kind=kind))
@@ -100,7 +102,14 @@ class Lab(contextlib.ExitStack):
         spaces = ["--net", "--mount", "--uts", "--pid", "--mount-proc", "--kill-child"]
         hidden = [self.private, cli.ROOT / "installer", Path(pytest.__file__).parent.parent]
         holder = subprocess.Popen(
-            ["unshare", *spaces, SCRIPTS / "lab.sh", self.folder, *hidden],
+            [
+                *(self._machine.wrapper if self._machine else ()),
+                "unshare",
+                *spaces,
+                SCRIPTS / "lab.sh",
+                self.folder,
+                *hidden,
+            ],
             stdin=subprocess.PIPE,
             env={"PATH": "/usr/bin:/bin"},
         )
@@ -125,10 +134,11 @@ class Lab(contextlib.ExitStack):
         return ["--ssh-config", self.folder / "ssh", "--hosts", names]
 
     def run(self, *arguments, env=None, before=(), **options):
-        return cli.run(*arguments, env=self.env | (env or {}), wrapper=[*self.wrapper, *before], **options)
+        env, wrapper = self.env | (env or {}), [*self.wrapper, *before]
+        return cli.run(*arguments, env=env, wrapper=wrapper, program=self.program, **options)
 
     def start(self, *arguments, env=None):
-        command = list(map(str, [*self.wrapper, *cli.PROGRAM, *arguments]))
+        command = list(map(str, [*self.wrapper, *self.program, *arguments]))
         return Running(command, cli.environment(self.env | (env or {})), self.folder / "started.log")
 
     def shell(self, script):
@@ -172,12 +182,13 @@ def without_network():
     return ["unshare", "--map-root-user", "--net", "sh", "-c", script, "sh"]
 
 
-def with_gpus(folder, model="MI300X", count=8, rdma=()):
+def with_gpus(folder, model="MI300X", count=8, rdma=(), slingshot=False):
     """A wrapper for commands. `rdma` holds (device, state, Gb/s)."""
     if not _can_unshare("--map-root-user", "--mount"):
         pytest.skip("needs a mount namespace")
     target, device, simds = {
         "MI250X": (90010, 0x740C, 440),
+        "MI300A": (90402, 0x74A0, 912),
         "MI300X": (90402, 0x74A1, 1216),
         "MI325X": (90402, 0x74A5, 1216),
         "MI355X": (90500, 0x75A3, 1024),
@@ -192,6 +203,8 @@ def with_gpus(folder, model="MI300X", count=8, rdma=()):
     for name, state, rate in rdma:
         port = f"infiniband/{name}/ports/1"
         texts |= {f"{port}/state": f"4: {state}\n", f"{port}/rate": f"{rate} Gb/sec (4X NDR)\n"}
+    for index in range(4 * slingshot):
+        texts |= {f"cxi/cxi{index}/uevent": "", f"net/hsn{index}/operstate": "up\n"}
     for name, text in texts.items():
         (folder / "class" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "class" / name).write_text(text)

@@ -14,14 +14,15 @@ Device = Any
 
 
 def timed(kernel: Callable[..., Any], *operands: Array, on_gpu: bool) -> tuple[Any, float]:
-    """The kernel's result, and its seconds per call in the best of three rounds, after compiling.
+    """The kernel's result, and its seconds per call in the best of several rounds, after compiling.
 
     The number of calls is fixed, as the processes of a collective must all make the same.
     """
-    calls = 10 if on_gpu else 1
+    # On a CPU that is shared, one of many short rounds will be undisturbed.
+    calls, count = (10, 3) if on_gpu else (1, 20)
     result = jax.block_until_ready(kernel(*operands))
     rounds = []
-    for _ in range(3):
+    for _ in range(count):
         start = time.perf_counter()
         for _ in range(calls):
             result = kernel(*operands)

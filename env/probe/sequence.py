@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -21,29 +22,39 @@ KEPT_OUT_OF_PROCESS = ("tensorflow", "maxtext")
 def main(arguments: list[str]) -> None:
     match arguments:
         case ["--rank", spec_path, result] if (spec := read_spec(Path(spec_path))).distributed:
+            set_variables(spec)
             from .distributed import run_rank
 
             run_rank(spec, spec.distributed, Path(result))
+        case ["--screen", spec_path, results]:
+            set_variables(spec := read_spec(Path(spec_path)))
+            from .screening import screen
+
+            write_report(screen, spec, Path(results))
         case ["--compile", spec_path, results]:
             from .compile_programs import compile_all
 
             with open(results, "w", encoding="utf-8") as file:
                 compile_all(read_spec(Path(spec_path)), Report(file))
         case [spec_path, results]:
-            probe(read_spec(Path(spec_path)), Path(results))
+            set_variables(spec := read_spec(Path(spec_path)))
+            write_report(run_checks, spec, Path(results))
         case _:
             sys.exit("usage: python FOLDER SPEC.json RESULTS.jsonl")
 
 
-def probe(spec: Spec, results: Path) -> None:
+def set_variables(spec: Spec) -> None:
     # The node may be shared, and a kernel from a cache would not show that the compiler works.
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_ENABLE_COMPILATION_CACHE="false")
     # Without these, JAX and MaxText look for a cloud's metadata server.
     os.environ["DECOUPLE_GCLOUD"] = "TRUE"
     os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS") or spec.jax_platforms
+
+
+def write_report(check: Callable[[Spec, Report], None], spec: Spec, results: Path) -> None:
     with results.open("w", encoding="utf-8") as file:
         report = Report(file)
-        run_checks(spec, report)
+        check(spec, report)
         report.finish()
 
 

@@ -11,8 +11,9 @@ import pytest
 
 import cli
 import users
-from rocm_jax_install.cluster import image as images
+from clusters import with_gpus
 from rocm_jax_install.cluster import node_local
+from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.state.prefix import Generation
 from sites import Running, wait_for
 from users import needs_root
@@ -82,15 +83,51 @@ def test_an_edit_in_place_reaches_the_copy(site, run):
     assert run("hipcc").stdout == "edited\n"
 
 
+@needs_root
+def test_on_a_network_file_system_it_is_the_default_unless_the_node_has_no_disk(site, run):
+    if not shutil.which("bindfs"):
+        pytest.skip("needs bindfs")
+    memory = site.folder / "memory"
+    memory.mkdir()
+    mounts = 'bindfs -o nonempty,subtype=nfs "$0" "$0" && mount -t tmpfs tmpfs "$1" && shift && "$@"'
+    wrapper = [
+        "unshare",
+        "--mount",
+        "--pid",
+        "--fork",
+        "--mount-proc",
+        "sh",
+        "-c",
+        mounts,
+        site.prefix,
+        memory,
+    ]
+
+    def train(*options, scratch=site.scratch):
+        folder = site.folder / f"run-{len(list(site.folder.glob('run-*')))}"
+        words = ["train", "llama2-7b", "--tiny", "--direct", "--prefix", site.prefix, "--output", folder]
+        wrappers = [*wrapper, *with_gpus(site.folder)]
+        done = cli.run(*words, *options, env=site.env | {"SRC_DIR": scratch}, wrapper=wrappers)
+        return "rocm-jax-copies" in (folder / "variables-0.json").read_text(), done.stderr
+
+    assert not train("--no-node-local")[0] and not copies(site)
+    is_copy, said = train(scratch=memory)
+    assert not is_copy and f"{memory} is tmpfs" in said
+    assert train()[0]
+
+
 def test_options_are_checked_in_this_machines_copy_only_while_it_is_up_to_date(site, run, monkeypatch):
     monkeypatch.setenv("SRC_DIR", str(site.scratch))
     generation = Generation(site.generation)
-    assert node_local.copy_here(generation) is None
+
+    def here():
+        return node_local.Copies(Nodes(node_local=True), generation).here()
+
+    assert here() == generation
     run("true")
-    assert node_local.copy_here(generation).path.is_relative_to(*copies(site))
+    assert here().path.is_relative_to(*copies(site))
     Path(site.python("import maxtext; print(maxtext.__file__)")).write_text("EDITED = 1\n")
-    images.key_of.cache_clear()
-    assert node_local.copy_here(generation) is None
+    assert here() == generation
 
 
 def test_a_copy_that_a_job_uses_is_not_deleted(site, run):

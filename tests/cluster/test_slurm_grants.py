@@ -6,6 +6,7 @@ import pytest
 
 import cli
 from clusters import Lab
+from real_rocm.machine import Machine
 from sites import Site
 from standins import Server
 
@@ -21,15 +22,21 @@ def stack(world, tmp_path_factory):
         yield site
 
 
-def start_lab(folder, stack, gres):
-    lab = Lab(folder, gpus=True, gres=gres)
+def start_lab(folder, stack, gres, machine=None):
+    lab = Lab(folder, gpus=True, gres=gres, machine=machine)
     lab.env |= {"PRIMUS_JAX_BASE": stack.prefix, "NCCL_IB_DISABLE": "1"}
     return lab
 
 
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory, stack):
-    with start_lab(tmp_path_factory.mktemp("lab"), stack, "gpu:mi300x") as lab:
+@pytest.fixture(scope="module", params=["the host's Slurm", "a current Slurm"])
+def lab(request, tmp_path_factory, stack):
+    machine = None
+    if request.param == "a current Slurm":
+        installer = request.getfixturevalue("rocm_install") / "installer"
+        machine = Machine(
+            tmp_path_factory.mktemp("machine"), tmp_path_factory.getbasetemp().parent, installer
+        )
+    with start_lab(tmp_path_factory.mktemp("lab"), stack, "gpu:mi300x", machine) as lab:
         yield lab
 
 
@@ -68,6 +75,7 @@ def test_outside_an_allocation(lab, options, gpus, cpus):
     ("request_", "gpus", "cpus"),
     [
         ("--exclusive", 8, 8),
+        ("--exclusive --cpus-per-task=2", 8, 8),
         ("--gres=gpu:mi300x:4 --cpus-per-task=2", 4, 2),
         ("--gpus-per-node=mi300x:3", 3, 1),
         ("--ntasks-per-node=4 --gpus-per-task=1", 4, 4),
@@ -120,7 +128,7 @@ def test_the_model_of_gpu_is_known_before_the_queue(lab):
         "from rocm_jax_install.cluster.launchers.slurm_request import gpu_model\n"
         "print(gpu_model([], os.environ).name, gpu_model(['--gres=gpu:mi325x:8'], os.environ).name)"
     )
-    assert lab.shell(shlex.join([cli.PROGRAM[0], "-c", code])).split() == ["MI300X", "MI325X"]
+    assert lab.shell(shlex.join([lab.program[0], "-c", code])).split() == ["MI300X", "MI325X"]
 
 
 @pytest.mark.parametrize(("gres", "gpus"), [("gpu", 8), (None, 0)])
@@ -133,7 +141,7 @@ def test_a_cluster_with_untyped_gpus_or_none_that_slurm_knows(tmp_path, stack, g
 
 
 def test_a_killed_launcher_gives_its_allocation_back(lab):
-    command = shlex.join([*cli.PROGRAM, "run", *NODES, "sh", "-c", "touch up; sleep 600"])
+    command = shlex.join([*lab.program, "run", *NODES, "sh", "-c", "touch up; sleep 600"])
     lab.shell(f"{command} >/dev/null 2>&1 & until [ -e up ]; do sleep 0.1; done; kill -9 $!")
     lab.shell("timeout 60 sh -c 'while squeue --noheader | grep -q .; do sleep 0.2; done'")
     assert granted(lab)[0] == WHOLE[0]

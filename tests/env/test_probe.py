@@ -221,7 +221,7 @@ def test_each_architecture_gets_its_own_fp8(cpu_python):
     code = """
 from types import SimpleNamespace as Object
 from probe.kernels import gemm_formats
-spec = Object(on_gpu=True, arch=["gfx942", "gfx950"])
+spec = Object(on_gpu=True, arch=["gfx942", "gfx950"], without_fp8=[])
 print(*(gemm_formats(spec, index, Object(compute_capability="gfx942"))[-1] for index in range(3)), sep=",")
 """
     variables = {"PYTHONPATH": str(PROBE.parent), "JAX_PLATFORMS": "cpu"}

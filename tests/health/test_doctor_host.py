@@ -101,6 +101,34 @@ def test_real_captures(tmp_path, name, count, summary, expected):
     assert [pair for pair in brief(found["findings"]) if pair[1] != "note"] == expected
 
 
+def test_partitions_with_ids_of_their_own_are_grouped_by_pci_address(host):
+    for index in range(64):
+        place = f"domain 0\nlocation_id {(index // 8 + 1) << 8 | index % 8}\nunique_id {index + 1}"
+        host.write(f"{TOPOLOGY}/{index + 2}/properties", text=f"{MI300X.replace('1216', '152')}\n{place}")
+    host.write("sys/bus/pci/devices/0000:01:00.0/current_memory_partition", text="NPS4")
+    shown = host.doctor().stdout
+    assert "8 × MI300X (gfx942), as 64 partitions" in shown
+    assert shown.index("--memory-partition NPS1") < shown.index("reset -r") < shown.index("partition SPX")
+
+
+@pytest.mark.parametrize(
+    ("plugin", "env", "expected", "words"),
+    [
+        ("ncclNetPlugin_v10", {}, "note", "put jobs of several nodes on Slingshot"),
+        ("ncclNetPlugin_v10", {"NCCL_NET_PLUGIN": "none"}, "warning", "unset NCCL_NET_PLUGIN"),
+        ("ncclNetPlugin_v4", {}, "warning", "has version 4 of the plugin interface"),
+        (None, {}, "warning", "rocm-jax-install rccl_ofi"),
+    ],
+)
+def test_on_slingshot_the_libfabric_plugin_is_wanted(host, plugin, env, expected, words):
+    host.remove("sys/class/infiniband")
+    host.write("sys/class/cxi/cxi0/uevent", "sys/class/net/hsn0/operstate", text="up")
+    if plugin:
+        host.write("usr/local/lib/librccl-net.so", text=f"{plugin} libfabric.so.1 libamdhip64.so.7")
+    (finding,) = host.findings(env)
+    assert (finding["check"], finding["severity"]) == ("slingshot", expected) and words in str(finding)
+
+
 @pytest.mark.parametrize(
     ("env", "expected", "words"),
     [
@@ -108,6 +136,8 @@ def test_real_captures(tmp_path, name, count, summary, expected):
         ({"ROCR_VISIBLE_DEVICES": "4,5", "CUDA_VISIBLE_DEVICES": "0,1,2"}, "visibility warning", "2 of 8"),
         ({"HIP_VISIBLE_DEVICES": "0,1", "CUDA_VISIBLE_DEVICES": "2"}, "visibility warning", "disagree"),
         ({"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2"}, "visibility warning", "=0,1,2,3,4,5,6,7"),
+        ({"HIP_VISIBLE_DEVICES": ""}, "visibility error", "HIP_VISIBLE_DEVICES hides every GPU"),
+        ({"ROCR_VISIBLE_DEVICES": "0,0,1"}, "visibility warning", "1 of 8"),
         ({"HSA_OVERRIDE_GFX_VERSION": "9.0.0"}, "gpus warning", "unset HSA_OVERRIDE"),
         ({"NCCL_IB_HCA": "bnxt_re0,bnxt_re1"}, "rdma error", "export NCCL_IB_HCA=mlx5_0,mlx5_1"),
         ({"NCCL_IB_HCA": "=mlx5"}, "rdma error", "fall back to TCP"),

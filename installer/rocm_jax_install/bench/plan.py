@@ -42,7 +42,7 @@ class Request:
     direct: bool
     smoke: bool | None
     checkpoint: bool | None
-    hang_timeout: float
+    hang_timeout: float | None
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from typing import IO, Any
 
 from rocm_jax_install.base import process
 from rocm_jax_install.base.errors import Interrupted
-from rocm_jax_install.cluster import facts
+from rocm_jax_install.cluster import facts, stack_reader
 
 MARK = "@rocm-jax"
 HEARTBEAT_SECONDS = 1.0
@@ -35,7 +35,7 @@ Message = dict[str, Any]
 class Agent:
     def __init__(self, rank: int, timeout: float, scratch: str) -> None:
         self._rank, self._timeout, self._scratch = rank, timeout, scratch
-        self._sending = threading.Lock()
+        self._sending, self._reading_stack = threading.Lock(), threading.Lock()
         self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._handles_sigterm = False
         self._heard = time.monotonic()
@@ -107,6 +107,12 @@ class Agent:
             self._stop(order["number"])
         elif order["do"] == "warn":
             self.send(warned=True)
+        elif order["do"] == "stack":
+            self._background(self._show_stack, order["force"])
+
+    def _show_stack(self, force: bool) -> None:
+        with self._reading_stack:
+            self.send(stream="stack", lines=[json.dumps(stack_reader.read(self._scratch, force))])
 
     def _look(self, arguments: Message) -> None:
         self.send(facts=asdict(facts.gather(os.environ, self._scratch, **arguments)))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rocm_jax_install.base import files
-from rocm_jax_install.host import gpus
+from rocm_jax_install.host import gpus, resources, slingshot
 from rocm_jax_install.host.gpus import Gpu
 
 _SIOCGIFADDR = 0x8915
@@ -31,9 +31,14 @@ class Facts:
     network: str = ""
     # Each RDMA port's speed in Gb/s, or 0 if it is down.
     rdma: dict[str, float] = field(default_factory=dict)
+    has_verbs: bool = False
+    # Its Slingshot interfaces, if it has that network, and the plugins for it, each with why it does not fit.
+    slingshot: list[str] | None = None
+    net_plugins: dict[str, str | None] = field(default_factory=dict)
     # The GPUs that it may open, before the visibility variables apply. None in a dry run.
     gpus: list[Gpu] | None = None
     gpu_obstacle: str | None = None
+    scratch_file_system: str | None = None
     # Its own path to the wanted generation, or what it has instead.
     generation: str | None = None
     instead: str | None = None
@@ -126,6 +131,7 @@ def gather(
     found, instead = (
         _find_generation(Path(generation), wanted) if generation and wanted else (generation, None)
     )
+    has_slingshot = slingshot.is_present()
     return Facts(
         hostname=env.get("SLURMD_NODENAME") or os.uname().nodename,
         environment=dict(env),
@@ -135,8 +141,12 @@ def gather(
         address=_own_address(env, address, engine),
         network=_read(Path("/proc/sys/kernel/random/boot_id")) + os.path.realpath("/proc/self/ns/net")[-12:],
         rdma=rdma_speeds(),
+        has_verbs=any(Path("/dev/infiniband").glob("uverbs*")),
+        slingshot=slingshot.interfaces() if has_slingshot else None,
+        net_plugins=slingshot.plugins(env, Path(found) if found else None) if has_slingshot else {},
         gpus=usable,
         gpu_obstacle=obstacle,
+        scratch_file_system=resources.file_system_type(Path(scratch).resolve()),
         generation=found,
         instead=instead,
     )

@@ -49,7 +49,8 @@ class Nodes:
     # Whether to ask a scheduler for GPUs.
     needs_gpus: bool = True
     # Whether jobs run from a copy of the generation on each node's own disk.
-    node_local: bool = False
+    # None leaves it to the kinds of the file systems.
+    node_local: bool | None = None
 
     @property
     def is_local(self) -> bool:

@@ -1,7 +1,6 @@
 """A generation as one tar file, with the user's edits and added packages, for nodes to unpack."""
 
 import contextlib
-import functools
 import hashlib
 import io
 import json
@@ -20,10 +19,20 @@ from rocm_jax_install.base.errors import Failure
 from rocm_jax_install.state.prefix import Generation
 
 _LEFT_OUT = (".git", "__pycache__")
+# Two fifths of a venv's files, which no training reads. A copy links to them, so they need no look.
+_LINKED = ("site-packages/tensorflow/include", "site-packages/pytype", "site-packages/nvidia")
 # A network file system answers many questions at once in the time of one.
-_AT_ONCE = 16
+_AT_ONCE = 48
 _LEVELS = 2
 _MOST_ARGUMENTS = 500
+
+
+@dataclass(frozen=True)
+class Look:
+    # Changes whenever a copy would be out of date.
+    key: str
+    # Without bytecode, so a copy takes more.
+    size: int
 
 
 @dataclass(frozen=True)
@@ -48,17 +57,15 @@ def _look_into(folders: list[bytes]) -> list[bytes]:
     command: list[str | bytes] = ["find", *folders, "-mindepth", "1", "-maxdepth", str(_LEVELS)]
     for name in _LEFT_OUT:
         command += ["-name", name, "-prune", "-o"]
+    for path in _LINKED:
+        command += ["-path", f"*/{path}", "-prune", "-o"]
     command += ["-type", "d", "-printf", r"%d %p\0", "-o", "-printf", r"f %p %s %T@ %m\0"]
     # It fails for a file that goes meanwhile or a closed folder, and still lists the rest.
     return subprocess.run(command, capture_output=True, env={"PATH": os.defpath}).stdout.split(b"\0")
 
 
-@functools.cache
-def key_of(generation: Generation) -> str:
-    """Changes whenever a copy would be out of date. Only a look at every file shows an edit in place.
-
-    So a command looks once, and its jobs run the code as it was then, or newer.
-    """
+def look_at(generation: Generation) -> Look:
+    """Only a look at every file shows an edit in place."""
     # `verify` rewrites the record, and changes no code.
     record = b"f %b " % os.fsencode(generation.record_path)
     last_level = b"%d " % _LEVELS
@@ -72,7 +79,8 @@ def key_of(generation: Generation) -> str:
             folders = [line.removeprefix(last_level) for line in lines if line.startswith(last_level)]
     if not stamps:
         raise Failure(f"`find` lists no files in {generation.path}", hint="--node-local needs GNU findutils.")
-    return hashlib.sha256(b"\0".join(sorted(stamps))).hexdigest()[:16]
+    key = hashlib.sha256(b"\0".join(sorted(stamps))).hexdigest()[:16]
+    return Look(key, sum(int(stamp.rsplit(b" ", 3)[1]) for stamp in stamps))
 
 
 def _pack(generation: Generation, path: Path) -> None:
@@ -81,6 +89,8 @@ def _pack(generation: Generation, path: Path) -> None:
     def admit(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
         if member.issym() and os.path.isabs(member.linkname):
             links.append(member.name)
+        if member.name.endswith(_LINKED):
+            member.type, member.linkname, member.size = tarfile.SYMTYPE, str(prefix / member.name), 0
         is_history = member.name.startswith("checkouts/") and member.name.endswith("/.git")
         return None if is_history else member
 

@@ -16,6 +16,8 @@ from rocm_jax_install.state.prefix import Generation
 
 # Slurm's --signal uses these to ask for a checkpoint. They are passed on, and end nothing.
 _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+# Any command may be silent for long, and has no steps whose rhythm could be followed.
+_HANG_SECONDS = 1800
 
 
 def describe(
@@ -44,7 +46,7 @@ def everywhere(
     request: Nodes,
     environ: Mapping[str, str],
     command: Sequence[str],
-    hang_timeout: int,
+    hang_timeout: int | None,
 ) -> None:
     """Raises a failure with the exit code of the first rank that failed."""
 
@@ -54,7 +56,7 @@ def everywhere(
 
     platform = generation.record().platform
     with connect(request, environ, generation) as connected:
-        session, jobs = node_local.use_copies(connected, generation, environ), {}
+        session, jobs = node_local.Copies(request, generation).use(connected, environ), {}
         for node, settings in zip(
             session.nodes, variables.for_nodes(request, session.nodes, environ, platform), strict=True
         ):
@@ -63,7 +65,9 @@ def everywhere(
             jobs[node.rank] = Job(inside(node.generation.env_script, list(command)), env, Path.cwd())
         for number in _PASSED_SIGNALS:
             signal.signal(number, lambda received, _: session.signal(received))
-        results = session.run(jobs, show, hang_timeout=hang_timeout)
+        results = session.run(
+            jobs, show, hang_timeout=_HANG_SECONDS if hang_timeout is None else hang_timeout
+        )
     if first := results.first_failure:
         others = ["It was the first to fail. Every rank has been stopped."] if request.count > 1 else []
         failure = Failure(first.summary, details=others)

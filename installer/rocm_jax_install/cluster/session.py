@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from rocm_jax_install.base import console, files, process
 from rocm_jax_install.base.errors import Failure, Interrupted
@@ -75,7 +74,7 @@ class Ending:
     code: int
     how: str
     files: Mapping[str, str] = field(default_factory=dict)
-    fault: Literal["lost", "hang"] | None = None
+    is_lost: bool = False
 
     @property
     def summary(self) -> str:
@@ -90,13 +89,13 @@ class Results:
     silent: Sequence[Node] = ()
 
 
-# Gets the node, "stdout" or "stderr", and the line without secrets. Any text that it returns ends the job.
+# Gets the node, "stdout", "stderr" or "stack", and the line without secrets. Returned text ends the job.
 OnLine = Callable[[Node, str, str], str | None]
 
 
 def _ending(node: Node, message: Message) -> Ending:
     if "lost" in message:
-        return Ending(node, 1, f"was lost: {message['lost']}", fault="lost")
+        return Ending(node, 1, f"was lost: {message['lost']}", is_lost=True)
     code = message["exit"]
     names = {each.value: each.name for each in signal.Signals}
     how = f"was ended by {names.get(-code, f'signal {-code}')}" if code < 0 else f"exited with status {code}"
@@ -112,15 +111,14 @@ class _Supervisor:
         self.first_failure: Ending | None = None
         self.progress = dict.fromkeys(nodes, time.monotonic())
 
-    def take(self, on_line: OnLine, is_progress: Callable[[str], bool]) -> None:
+    def take(self, on_line: OnLine) -> None:
         earlier = [(rank, {"lost": reason}) for rank, reason in self.connection.lost.items()]
         messages: list[tuple[int, Message]] = [*earlier, *self.connection.poll()]
         for rank, message in messages:
             if not (node := self.running.get(rank)):
                 continue
             for line in message.get("lines", ()):
-                if is_progress(line):
-                    self.progress[rank] = time.monotonic()
+                self.progress[rank] = time.monotonic()
                 if reason := on_line(node, message["stream"], console.plain(line, self.secrets)):
                     self.blame(Ending(node, 1, reason))
             if "exit" in message or "lost" in message:
@@ -131,15 +129,15 @@ class _Supervisor:
     def blame(self, ending: Ending) -> None:
         self.first_failure = self.first_failure or ending
 
-    def overdue(self, how: str, fault: Literal["hang"] | None = None) -> Ending:
+    def overdue(self, how: str) -> Ending:
         """Blames the node whose progress stopped first: the others are probably waiting for it."""
-        return Ending(self.running[min(self.running, key=self.progress.__getitem__)], 1, how, fault=fault)
+        return Ending(self.running[min(self.running, key=self.progress.__getitem__)], 1, how)
 
     def stop(self, number: int, on_line: OnLine, how: str) -> None:
         self.connection.send(self.running, {"do": "stop", "number": number})
         stopped, deadline = dict(self.running), time.monotonic() + _STOP_SECONDS
         while self.running and time.monotonic() < deadline:
-            self.take(on_line, bool)
+            self.take(on_line)
         for rank, node in stopped.items():
             self.endings[rank] = Ending(node, 1, how, self.endings.get(rank, Ending(node, 1, how)).files)
 
@@ -161,7 +159,6 @@ class Session:
         together: bool = True,
         timeout: float | None = None,
         hang_timeout: float | None = None,
-        is_progress: Callable[[str], bool] = lambda _: True,
         should_end: Callable[[], str | None] = lambda: None,
     ) -> Results:
         """Run each rank's job. If they are `together`, the first failure ends them all.
@@ -184,12 +181,12 @@ class Session:
                 if hang_timeout and time.monotonic() - max(supervisor.progress.values()) > hang_timeout:
                     first = ", and this one stopped first" if len(supervisor.running) > 1 else ""
                     hung = f"hung: no progress for {hang_timeout:g} s (--hang-timeout){first}"
-                    supervisor.blame(supervisor.overdue(hung, "hang"))
+                    supervisor.blame(supervisor.overdue(hung))
                     break
                 if reason := should_end():
                     supervisor.blame(supervisor.overdue(reason))
                     break
-                supervisor.take(on_line, is_progress)
+                supervisor.take(on_line)
         except Interrupted as stop:
             supervisor.stop(stop.signal_number, on_line, how)
             raise
@@ -203,6 +200,10 @@ class Session:
 
     def signal(self, number: int) -> None:
         self._connection.send((node.rank for node in self.nodes), {"do": "signal", "number": number})
+
+    def ask_for_stacks(self, *, force: bool) -> None:
+        """Each comes as one line of JSON, from `stack_reader.read`."""
+        self._connection.send((node.rank for node in self.nodes), {"do": "stack", "force": force})
 
     def upload(self, path: Path, name: str, nodes: Sequence[Node], step: console.Step | None = None) -> None:
         """Copy a file into these nodes' scratch folders."""

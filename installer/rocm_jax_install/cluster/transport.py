@@ -20,7 +20,8 @@ PACKAGE = Path(__file__).parent.parent
 _AGENT_MODULES = (
     *("__init__", "base/__init__"),
     *(f"base/{name}" for name in ("console", "errors", "files", "process", "redact", "text")),
-    *("host/__init__", "host/gpu_models", "host/gpus", "cluster/__init__", "cluster/agent", "cluster/facts"),
+    *(f"host/{name}" for name in ("__init__", "gpu_models", "gpus", "resources", "slingshot")),
+    *(f"cluster/{name}" for name in ("__init__", "agent", "facts", "stack_reader")),
 )
 # These two pass through the user's login shell, which may be csh or fish: no newline, ! or single quote.
 _FIND_PYTHON = (

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from string import Template
 
 from rocm_jax_install.base.errors import BadInput
+from rocm_jax_install.cluster import fabric
 from rocm_jax_install.cluster.facts import Facts
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.session import Node
 from rocm_jax_install.env.activation import without_activation
-from rocm_jax_install.host import gpus
+from rocm_jax_install.host import gpu_models, gpus
 from rocm_jax_install.host.gpus import Gpu
 
 # The user's variables that matter to a job. SSH, which passes none by itself, is given these.
 OF_THE_STACK = (
-    *("NCCL_", "RCCL_", "GLOO_", "UCX_", "UCCL_", "MSCCLPP_", "IONIC_", "TORCH_NCCL_"),
+    *("NCCL_", "RCCL_", "GLOO_", "UCX_", "UCCL_", "MSCCLPP_", "IONIC_", "TORCH_NCCL_", "FI_", "OFI_NCCL_"),
     *("XLA_", "JAX_", "TF_CPP_", "NVTE_", "TE_HIPBLASLT_", "CK_", "HF_", "WANDB_", "M_", "PRIMUS_"),
     *(
         "HIP_",
@@ -105,8 +106,8 @@ def _add_gpus(settings: Settings, node: Node) -> None:
     allocated = gpus.selected(node.facts.gpus, given.get(_ROCR))
     # Slurm writes one list into several of these, and applied twice it would hide GPUs.
     copies = [given.get(_ROCR)] if "SLURM_JOB_ID" in node.facts.environment else []
-    picker = next((name for name in (_HIP, _CUDA) if given.get(name) and given[name] not in copies), None)
-    chosen = gpus.selected(allocated, given[picker]) if picker else allocated
+    picker = gpus.hip_variable({name: value for name, value in given.items() if value not in copies})
+    chosen = gpus.selected(allocated, given[picker], by_hip=True) if picker else allocated
     if not chosen:
         return
     if wanted and wanted > len(chosen):
@@ -120,6 +121,13 @@ def _add_gpus(settings: Settings, node: Node) -> None:
     places = {id(gpu): str(index) for index, gpu in enumerate(allocated)}
     settings[_HIP] = Setting(",".join(places[id(gpu)] for gpu in chosen), source or "the node's GPUs")
     settings[_CUDA] = Setting(",".join(map(str, range(len(chosen)))), f"{_HIP}, numbered from 0 for MaxText")
+    if any(gpu.model == "MI300A" for gpu in chosen):
+        default(
+            settings,
+            "XLA_PYTHON_CLIENT_MEM_FRACTION",
+            gpu_models.APU_MEMORY_FRACTION,
+            "MI300A's memory is the host's too",
+        )
     default(settings, "GPUS_PER_NODE", len(chosen), source or "the node's GPUs")
     default(settings, "JAX_LOCAL_DEVICE_IDS", settings[_CUDA].value, "one process has all the node's GPUs")
 
@@ -202,6 +210,9 @@ def for_nodes(
             _add_cpus(settings)
         else:
             _add_gpus(settings, node)
+        if platform != "cpu" and settings["NNODES"].value != "1":
+            for name, value in fabric.defaults(node, values(settings)).items():
+                default(settings, name, value, "the node's Slingshot network")
         _add_network(settings, node, nodes, one_network)
         result.append(settings)
     return result

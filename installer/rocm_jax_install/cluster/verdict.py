@@ -16,6 +16,8 @@ from rocm_jax_install.manifests.record import Check, Verification
 
 # Healthy GPUs of one model differ by some percent.
 SLOWEST_AMONG_PEERS = 0.7
+# A CPU's speed follows whatever else runs on it, so only the screen looks at it, and for far more.
+SLOWEST_AMONG_CPUS = 0.15
 # The model's figure is PyTorch's best tuned shape, so JAX stays well below it.
 SLOWEST_FOR_MODEL = 0.4
 _UNITS = {"tflops": "TFLOP/s", "bus_gbps": "GB/s"}
@@ -144,7 +146,7 @@ def _short_of_devices(reports: Mapping[str, NodeReport]) -> Iterator[_Finding]:
             yield name, None, "devices", f"it has {report.kind}, where others have {usual}"
 
 
-def _slower_than_peers(reports: Mapping[str, NodeReport]) -> Iterator[_Finding]:
+def _slower_than_peers(reports: Mapping[str, NodeReport], slowest: float) -> Iterator[_Finding]:
     """A device is named once, for the first check in which it is slow."""
     named = set()
     for (check, unit), speeds in _speeds(reports).items():
@@ -154,10 +156,17 @@ def _slower_than_peers(reports: Mapping[str, NodeReport]) -> Iterator[_Finding]:
         for group in peers.values():
             usual = statistics.median_high(speed.value for speed in group)
             for speed in group:
-                if speed.value < usual * SLOWEST_AMONG_PEERS and (speed.node, speed.device) not in named:
+                if speed.value < usual * slowest and (speed.node, speed.device) not in named:
                     named.add((speed.node, speed.device))
                     text = f"slow: {_figure(speed.value)} {unit}, where its peers reach {_figure(usual)}"
                     yield speed.node, speed.device, check, text
+
+
+def far_slower(reports: Mapping[str, NodeReport]) -> dict[str, str]:
+    """The nodes that would hold back a training, each with one of its slow devices."""
+    on_cpus = any(report.verification.platform == "cpu" for report in reports.values())
+    found = _slower_than_peers(reports, SLOWEST_AMONG_CPUS if on_cpus else SLOWEST_AMONG_PEERS)
+    return {node: f"{check} on device {device}: {text}" for node, device, check, text in found}
 
 
 def _slower_than_model(reports: Mapping[str, NodeReport]) -> Iterator[_Finding]:
@@ -181,8 +190,7 @@ def judge(
     broken = {name: check for name, check in across.items() if check.status != "passed"}
     errors += _lines((name, None, check.name, check.detail) for name, check in broken.items())
     warnings = [*_lines(_with_status(reports, "warning")), *_lines(_slower_than_model(reports))]
-    # A CPU's speed follows whatever else runs on it.
     on_gpus = {name: report for name, report in reports.items() if report.verification.platform != "cpu"}
-    errors += _lines(_slower_than_peers(on_gpus))
+    errors += _lines(_slower_than_peers(on_gpus, SLOWEST_AMONG_PEERS))
     slowest = min(across.values(), key=lambda check: check.metrics.get("bus_gbps", 0), default=None)
     return Verdict(reports, missing, None if broken else slowest, errors, warnings)

@@ -1,16 +1,17 @@
 """`verify` on many nodes: the probe on each, then an all-reduce across those that passed."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rocm_jax_install.base import console, files
 from rocm_jax_install.cluster import hosts, variables
 from rocm_jax_install.cluster.hosts import Nodes
-from rocm_jax_install.cluster.session import Job, Node, Session, connect
+from rocm_jax_install.cluster.session import Ending, Job, Node, Session, connect
 from rocm_jax_install.cluster.variables import Settings
 from rocm_jax_install.cluster.verdict import NodeReport, Verdict, judge
-from rocm_jax_install.env.activation import inside
+from rocm_jax_install.env.activation import inside, without_activation
 from rocm_jax_install.host import gpus
 from rocm_jax_install.install import verification
 from rocm_jax_install.manifests.record import Check, Installed
@@ -20,12 +21,16 @@ from rocm_jax_install.state.prefix import Generation, Prefix
 
 # The nodes have just proved that they start, so they need not wait long for each other.
 _MEETING_SECONDS = 120
-_RESULTS = "results.jsonl"
+RESULTS = "results.jsonl"
 _LINKS_ONLY = {"kernels": False, "imports": ["jax"], "transformer_engine": False, "train": False}
-_NETWORK = ("NCCL_", "RCCL_", "GLOO_", "UCX_", "JAX_COORDINATOR_", "JAX_NUM_CPU_DEVICES", "no_proxy")
+_NETWORK = (
+    *("NCCL_", "RCCL_", "GLOO_", "UCX_", "JAX_COORDINATOR_", "JAX_NUM_CPU_DEVICES", "no_proxy"),
+    # Slurm gives a job its share of Slingshot through the last of these.
+    *("FI_", "OFI_NCCL_", "HSA_FORCE_FINE_GRAIN_PCIE", "SLINGSHOT_"),
+)
 
 
-def _devices(record: Installed, node: Node, settings: Settings) -> list[gpus.Gpu]:
+def devices_of(record: Installed, node: Node, settings: Settings) -> list[gpus.Gpu]:
     if record.platform == "cpu":
         count = settings.get("JAX_NUM_CPU_DEVICES")
         return [gpus.Gpu("cpu", None)] * (int(count.value) if count else verification.CPU_DEVICES)
@@ -45,17 +50,38 @@ def _job(record: Installed, node: Node, settings: Settings, spec: Mapping[str, A
     given = variables.values(settings)
     env = verification.clean_shell(record, node.scratch, given)
     env |= {
-        name: value for name, value in given.items() if name.startswith(_NETWORK) or name in request.variables
+        name: value
+        for name, value in (without_activation(node.facts.environment) | given).items()
+        if name.startswith(_NETWORK) or name in request.variables
     }
+    # The plugin finds the site's libfabric there.
+    if node.facts.slingshot is not None and (libraries := node.facts.environment.get("LD_LIBRARY_PATH")):
+        env["LD_LIBRARY_PATH"] = libraries
+    return replace(probe_job(node, env, spec), clean=True)
+
+
+def probe_job(node: Node, env: Mapping[str, str], spec: Mapping[str, Any], *mode: str) -> Job:
     probe = {f"probe/{path.name}": path.read_bytes() for path in verification.PROBE.glob("*.py")}
+    command = [str(node.generation.python), "probe", *mode, "spec.json", RESULTS]
     return Job(
-        inside(node.generation.env_script, [str(node.generation.python), "probe", "spec.json", _RESULTS]),
+        inside(node.generation.env_script, command),
         env,
         node.scratch,
-        clean=True,
-        files={**probe, "spec.json": json.dumps(spec).encode(), _RESULTS: b""},
-        collect=[_RESULTS],
+        files={**probe, "spec.json": json.dumps(spec).encode(), RESULTS: b""},
+        collect=[RESULTS],
     )
+
+
+def checks_of(endings: Iterable[Ending]) -> dict[int, list[Check]]:
+    return {
+        each.node.rank: verification.read_checks(each.files.get(RESULTS, ""), each.how) for each in endings
+    }
+
+
+def peers(settings: Settings, rank: int, count: int) -> dict[str, object]:
+    """The `distributed` part of the probe's spec."""
+    coordinator = settings["JAX_COORDINATOR_ADDRESS"].value
+    return {"coordinator": coordinator, "processes": count, "rank": rank, "timeout": _MEETING_SECONDS}
 
 
 def _probe(
@@ -63,10 +89,7 @@ def _probe(
 ) -> dict[int, list[Check]]:
     results = session.run(jobs, together=together, timeout=timeout)
     first = results.first_failure
-    endings = [first] if together and first else results.endings.values()
-    return {
-        each.node.rank: verification.read_checks(each.files.get(_RESULTS, ""), each.how) for each in endings
-    }
+    return checks_of([first] if together and first else results.endings.values())
 
 
 def _across(checks: list[Check]) -> Check:
@@ -89,7 +112,7 @@ def verify(
         nodes = session.nodes
         settings = variables.for_nodes(request, nodes, environ, record.platform)
         devices = {
-            node.rank: _devices(record, node, each) for node, each in zip(nodes, settings, strict=True)
+            node.rank: devices_of(record, node, each) for node, each in zip(nodes, settings, strict=True)
         }
         jobs = {
             node.rank: _job(record, node, each, spec(node, devices[node.rank]), request)
@@ -107,9 +130,9 @@ def verify(
         if len(sound) > 1:
             jobs = {}
             for rank, each in enumerate(variables.for_nodes(request, sound, environ, record.platform)):
-                node, coordinator = sound[rank], each["JAX_COORDINATOR_ADDRESS"].value
-                peers = {"coordinator": coordinator, "processes": len(sound), "timeout": _MEETING_SECONDS}
-                joint = spec(node, devices[node.rank]) | _LINKS_ONLY | {"distributed": peers | {"rank": rank}}
+                node = sound[rank]
+                joint = spec(node, devices[node.rank]) | _LINKS_ONLY
+                joint["distributed"] = peers(each, rank, len(sound))
                 jobs[node.rank] = _job(record, node, each, joint, request)
             with console.step("verify", f"all-reduce across {len(sound)} nodes"):
                 across = _probe(session, jobs, timeout, together=True)

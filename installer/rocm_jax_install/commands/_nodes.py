@@ -52,13 +52,15 @@ _NODE_OPTIONS = [
 hang_option = click.option(
     "--hang-timeout",
     type=click.IntRange(0),
-    default=1800,
-    show_default=True,
     metavar="SECONDS",
-    help="End a run whose nodes all make no progress for this long. 0: never.",
+    help="End a run whose nodes all make no progress for this long. 0: never. "
+    "[default: a training's own rhythm; 1800 for `run`]",
 )
 node_local_option = click.option(
-    "--node-local", is_flag=True, help="Start from a copy of the environment on each node's own disk."
+    "--node-local/--no-node-local",
+    default=None,
+    help="Start from a copy of the environment on each node's own disk. "
+    "[default: if the prefix is on NFS, Lustre or GPFS]",
 )
 sbatch_option = click.option("--sbatch", is_flag=True, help="Print a Slurm batch script for this command.")
 
@@ -100,7 +102,7 @@ def chosen_nodes(options: Mapping[str, Any]) -> "Nodes":
         ssh_config=absolute(options["ssh_config"]) if options["ssh_config"] else None,
         variables=_variables(options["env"]),
     )
-    return replace(chosen, node_local=options.get("node_local", False))
+    return replace(chosen, node_local=options.get("node_local"))
 
 
 def for_generation(nodes: "Nodes", generation: Generation) -> "Nodes":

@@ -27,6 +27,7 @@ def command(paths: tuple[str, ...], as_json: bool) -> int:
     Exits with 1 if anything is found, a warning included.
     """
     from rocm_jax_install.logs.findings import describe, merged
+    from rocm_jax_install.runs import stacks
     from rocm_jax_install.runs.find import open_runs
     from rocm_jax_install.runs.verdict import judge
 
@@ -41,7 +42,10 @@ def command(paths: tuple[str, ...], as_json: bool) -> int:
     findings = merged(each for each in found if each.id != "empty-log" or not lines)
     # What a launcher saw, such as a hang, need not show in any log.
     endings = [
-        f"{run.path}: {verdict.status}: {verdict.reason}"
+        [
+            f"{run.path}: {verdict.status}: {verdict.reason}",
+            *stacks.describe(run.latest.record.stacks, run.latest.record.nodes, in_full=True),
+        ]
         for run, verdict in zip(runs, verdicts, strict=True)
         if run.latest.record and verdict.status != "passed"
     ]
@@ -60,12 +64,19 @@ def command(paths: tuple[str, ...], as_json: bool) -> int:
                 "reason": worst.reason,
                 "planned_steps": worst.planned_steps,
                 "retry_helps": worst.retry_helps,
+                "stacks": [
+                    group.model_dump()
+                    for run in runs
+                    if run.latest.record
+                    for group in run.latest.record.stacks
+                ],
             }
         )
     elif findings or endings:
         labels = ["Warning" if each.is_warning else _LABELS[each.role] for each in findings]
         texts = ["\n".join(describe(each)) for each in findings]
-        console.emit("\n\n".join([*map("{}: {}".format, labels, texts), *map(console.plain, endings)]))
+        said = ["\n".join(map(console.plain, each)) for each in endings]
+        console.emit("\n\n".join([*map("{}: {}".format, labels, texts), *said]))
     else:
         console.emit(_all_clear(lines, last_step, worst.planned_steps))
     return 1 if findings or endings else 0

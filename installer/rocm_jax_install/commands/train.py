@@ -110,6 +110,7 @@ _WHERE = ("nodes", "hosts", "gpus_per_node", "slurm", "ssh_config", "node_local"
 @_nodes.hang_option
 @click.option("--verbose", "-v", is_flag=True, help="Also show the first node's whole log.")
 @click.option("--no-validate", is_flag=True, help="Do not ask MaxText about the options before starting.")
+@click.option("--no-screen", is_flag=True, help="Do not check the GPUs and network of several nodes first.")
 @click.option("--dry-run", is_flag=True, help="Check, then show each option and variable with its source.")
 @_nodes.sbatch_option
 @_options.json_option
@@ -163,7 +164,7 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
     request = _nodes.for_generation(_nodes.chosen_nodes(options), generation)
     context = click.get_current_context()
     training = recipe.Training(
-        folder=folder or context.with_resource(_new_folder(options["source"] or model, options)),
+        folder=folder or context.with_resource(_new_folder(str(options["source"] or model), options)),
         model=model,
         source=options["source"],
         mllog=Path(options["mllog"]) if options["mllog"] else None,
@@ -178,6 +179,7 @@ def command(model: str | None, overrides: tuple[str, ...], **options: Any) -> No
         tokenizer=options["tokenizer"],
         restarts=options["restarts"],
         validate=not options["no_validate"],
+        screens=not options["no_screen"],
         compilation_cache=compilation_cache.folder_for(generation, environ),
         flags={name: options[name] for name in (*_WHAT, *_WHERE)},
         earlier=earlier,

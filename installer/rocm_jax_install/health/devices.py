@@ -25,8 +25,9 @@ def cards(machine: Machine) -> list[list[Gpu]]:
     by_card: dict[object, list[Gpu]] = {}
     for index, gpu in enumerate(machine.gpus):
         # gfx90a has no partitions, and each of its dies has a PCI address and links of its own.
-        can_be_partition = gpu.uuid and gpu.uuid != "GPU-XX" and gpu.arch != "gfx90a"
-        by_card.setdefault(gpu.uuid if can_be_partition else index, []).append(gpu)
+        # Until ROCm 7.0, partitions shared their id too.
+        card = gpu.pci or (gpu.uuid != "GPU-XX" and gpu.uuid)
+        by_card.setdefault(card if card and gpu.arch != "gfx90a" else index, []).append(gpu)
     return list(by_card.values())
 
 
@@ -113,12 +114,19 @@ def check_partitions(machine: Machine) -> Iterator[Finding]:
     sizes = [len(card) for card in cards(machine)]
     if max(sizes, default=1) > 1:
         modes = {machine.read(path) for path in machine.glob("sys/bus/pci/devices/*/current_*_partition")}
+        commands = ["sudo amd-smi set --gpu all --compute-partition SPX"]
+        if modes & {"NPS2", "NPS4", "NPS8"}:
+            commands[:0] = [
+                "# SPX needs the memory in one piece, and that takes a reload of the driver.",
+                "sudo amd-smi set --gpu all --memory-partition NPS1",
+                "sudo amd-smi reset -r",
+            ]
         yield Finding(
             "warning",
             "The GPUs are partitioned, so JAX sees many small devices",
             "AMD's model configs assume whole GPUs (SPX mode).",
             evidence=(summary(machine), *([f"modes: {listed(sorted(modes))}"] if modes else [])),
-            as_root=("sudo amd-smi set --gpu all --compute-partition SPX",),
+            as_root=tuple(commands),
         )
     if len(set(sizes)) > 1:
         yield Finding(
@@ -210,23 +218,25 @@ def check_visibility(machine: Machine) -> Iterator[Finding]:
         return
     rocr, hip, cuda = gpus.VISIBILITY_VARIABLES
     left = gpus.selected(ours, env.get(rocr))
-    second = hip if env.get(hip) else cuda
+    second = gpus.hip_variable(env) or cuda
     evidence = (*machine.settings(rocr, hip, cuda), f"{len(visible)} of {len(ours)} devices remain")
     cut_short = [
         (name, len(pool))
         for name, pool in ((rocr, ours), (second, left))
-        if name in env and len(gpus.selected(pool, env[name])) < len(set(env[name].rstrip(",").split(",")))
+        if name in env
+        and len(gpus.selected(pool, env[name], by_hip=name != rocr))
+        < len(set(env[name].rstrip(",").split(",")))
     ]
     if cut_short:
         name, count = cut_short[0]
         among = f"the {count} that {rocr} leaves" if name != rocr and rocr in env else f"{count} devices"
         yield Finding(
             "warning" if visible else "error",
-            f"{name} names a GPU that does not exist" if visible else f"{name} hides every GPU",
+            f"{name} names a GPU that does not exist, or one twice" if visible else f"{name} hides every GPU",
             f"It counts from 0 among {among}: export {name}={_indexes(count)}",
             evidence=evidence,
         )
-    elif env.get(hip) and cuda in env and gpus.selected(left, env[cuda]) != visible:
+    elif env.get(hip) and cuda in env and gpus.selected(left, env[cuda], by_hip=True) != visible:
         yield Finding("warning", f"{hip} and {cuda} disagree", "Give both the same value.", evidence=evidence)
     elif len(visible) < len(ours):
         yield Finding(

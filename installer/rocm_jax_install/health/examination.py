@@ -11,7 +11,7 @@ from rocm_jax_install.env.activation import without_activation
 from rocm_jax_install.health import devices, foreign, kernel, libraries, network, settings, stack
 from rocm_jax_install.health.machine import Machine
 from rocm_jax_install.health.subject import Subject
-from rocm_jax_install.host import gpus, resources, system
+from rocm_jax_install.host import gpus, resources, slingshot, system
 from rocm_jax_install.host.preflight import Finding
 
 _SEVERITIES = ("error", "warning", "note")
@@ -71,17 +71,21 @@ def _gpu_checks(machine: Machine, shell: Mapping[str, str], subject: Subject) ->
     has_rdma = bool(network.rdma_ports(machine))
     if machine.gpus or has_rdma:
         yield "memlock", kernel.check_memlock(machine, has_rdma=has_rdma)
-    if machine.gpus or has_rdma or "NCCL_IB_HCA" in machine.env:
-        yield "rdma", network.check_rdma(machine)
-    yield "interface", network.check_interface(machine)
     # Another prefix's env.sh is undone by ours, so its ROCm is not in reach.
     own_shell = without_activation(shell)
+    has_slingshot = slingshot.is_present(machine.root)
+    if has_slingshot:
+        generation = subject.generation.path if subject.generation else None
+        yield "slingshot", network.check_slingshot(Machine(machine.root, own_shell), generation)
+    elif machine.gpus or has_rdma or "NCCL_IB_HCA" in machine.env:
+        yield "rdma", network.check_rdma(machine)
+    yield "interface", network.check_interface(machine)
     own = [subject.generation.prefix.path.resolve()] if subject.generation else []
     if subject.site_rocm:
         own.append(subject.site_rocm.root)
     yield "other-rocm", foreign.check_other_rocm(Machine(machine.root, own_shell), own)
     # The site's network plugin was built for the site's RCCL.
-    if not subject.site_rocm:
+    if not (subject.site_rocm or has_slingshot):
         yield "net-plugin", foreign.check_net_plugin(machine)
 
 

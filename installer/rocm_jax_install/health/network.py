@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rocm_jax_install.base import process
 from rocm_jax_install.health.machine import Machine, listed
+from rocm_jax_install.host import slingshot
 from rocm_jax_install.host.preflight import Finding
 from rocm_jax_install.logs.explain import explain_lines
 
@@ -155,6 +156,37 @@ def _check_verbs(machine: Machine) -> Iterator[Finding]:
         for found in explain_lines(process.run([lister], env=machine.env, timeout=10, check=False).tail):
             if found.known:
                 yield Finding("warning", found.title, found.fix, evidence=(found.evidence,))
+
+
+def check_slingshot(machine: Machine, generation: Path | None) -> Iterator[Finding]:
+    """`machine` has the user's own variables: `run` and `train` override env.sh's default for the plugin."""
+    env, found = machine.env, slingshot.plugins(machine.env, generation, machine.root)
+    plugin = env.get("NCCL_NET_PLUGIN") or next((path for path in found if not found[path]), None)
+    if plugin == "none" or env.get("NCCL_NET", "").lower() == "socket":
+        yield Finding(
+            "warning",
+            "This node has Slingshot, and these variables keep RCCL off it",
+            "unset NCCL_NET_PLUGIN NCCL_NET",
+            evidence=machine.settings("NCCL_NET_PLUGIN", "NCCL_NET"),
+        )
+    elif not plugin:
+        yield Finding(
+            "warning",
+            "This node has Slingshot, and no libfabric plugin that fits, which jobs on several nodes need",
+            slingshot.BUILD_IT,
+            evidence=tuple(f"{path} {misfit}" for path, misfit in found.items())
+            or ("LD_LIBRARY_PATH leads to no librccl-net.so",),
+        )
+    else:
+        message = "`run` and `train` put jobs of several nodes on Slingshot"
+        yield Finding(
+            "note", message, "A run's launch.txt lists the variables that they set.", evidence=(plugin,)
+        )
+    states = interfaces(machine)
+    if down := [name for name in slingshot.interfaces(machine.root) if states.get(name) == "down"]:
+        yield Finding(
+            "warning", "Some Slingshot links are down", "Have them checked.", evidence=(listed(down),)
+        )
 
 
 def check_interface(machine: Machine) -> Iterator[Finding]:

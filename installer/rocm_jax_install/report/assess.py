@@ -15,6 +15,7 @@ from rocm_jax_install.report.metrics import Hardware
 from rocm_jax_install.report.result import Check, RunResult, Status
 from rocm_jax_install.report.rules import ErrorPatterns, LossCurve, Rules
 from rocm_jax_install.report.thresholds import Thresholds
+from rocm_jax_install.runs import stacks
 from rocm_jax_install.runs.find import Run
 from rocm_jax_install.runs.steps import History, Steps, read_history
 from rocm_jax_install.runs.verdict import Verdict, judge
@@ -87,6 +88,10 @@ def health(name: str, evidence: Evidence, *, gated: bool) -> RunResult:
         attempts=attempts.summarise(evidence.run, history),
         excerpt=_excerpt(evidence),
     )
+    if record and record.stacks:
+        result.causes.append(
+            "\n".join(["Where the ranks were", *stacks.describe(record.stacks, record.nodes)])
+        )
     if len(result.attempts) > 1:
         result.seconds = None
     for each in verdict.warnings:

@@ -21,6 +21,16 @@ Ending = Literal[
 ]
 
 
+class StackGroup(Stored):
+    """Ranks that were in the same place when their job hung."""
+
+    ranks: list[int]
+    # "stopped" by a signal, or "blocked" in the kernel.
+    state: str | None = None
+    # Those of the main thread, innermost first.
+    frames: list[str] = []
+
+
 class Attempt(Stored):
     """One start of the ranks. Times are in seconds since the Unix epoch."""
 
@@ -51,6 +61,8 @@ class Attempt(Stored):
     # A sentence for people. Programs have the fields below.
     reason: str | None = None
     failed_rank: int | None = None
+    # After a hang. The likeliest cause comes first.
+    stacks: list[StackGroup] = []
     # The first step whose loss was NaN or infinite.
     diverged_at: int | None = None
     # Before its first step, and after its last.

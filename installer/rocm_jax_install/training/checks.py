@@ -144,7 +144,7 @@ def prove_shared(session: Session, checkpoints: Path | None, copies: Sequence[Pa
     def failing(nodes: Sequence[Node], script: str, path: Path) -> dict[str, str]:
         jobs = {node.rank: Job(["/bin/sh", "-c", script, str(path)]) for node in nodes}
         endings = session.run(jobs, together=False, timeout=_PROBE_SECONDS).endings.values()
-        if lost := next((each for each in endings if each.fault), None):
+        if lost := next((each for each in endings if each.is_lost), None):
             raise Failure(f"Nothing was started: {lost.node} {lost.how}")
         return {each.node.name: str(path) for each in endings if each.code}
 

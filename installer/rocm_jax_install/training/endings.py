@@ -61,7 +61,7 @@ def _from_outside(results: Results, stopper: Stopper, interruption: Interruption
     if stopper.signal and (stopper.signal != signal.SIGTERM or interruption in (None, "stopped")):
         return End("stopped", f"Stopped by {signal.Signals(stopper.signal).name}")
     if interruption in (None, "node-lost"):
-        if (failed := results.first_failure) and failed.fault == "lost":
+        if (failed := results.first_failure) and failed.is_lost:
             return End("node-lost", failed.summary, failed.node.rank)
         # A rank that waits for a lost one may fail before that one's silence is noticed.
         for node in results.silent:
@@ -78,8 +78,10 @@ def _from_within(attempt: Attempt, results: Results, watch: Watch, lacks_last_sa
             planned = f" of {attempt.planned_steps}" if attempt.planned_steps else ""
             return End("out-of-data", f"The data ran out after {_steps_done(attempt)}{planned} steps", rank)
     # A rank that hung or was killed is the cause of the others' stop, and not its effect.
-    if failed and (failed.fault == "hang" or failed.code == _KILLED):
-        return End("hang" if failed.fault else "killed", failed.summary, failed.node.rank)
+    if watch.hangs.reason:
+        return End("hang", watch.hangs.reason, watch.hangs.suspect)
+    if failed and failed.code == _KILLED:
+        return End("killed", failed.summary, failed.node.rank)
     for rank, why in watch.stops.items():
         return End("failed", f"Rank {rank} ({attempt.nodes[rank]}) stopped training early: {why[:300]}", rank)
     if lacks_last_save:

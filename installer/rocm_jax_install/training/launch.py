@@ -8,18 +8,20 @@ from pathlib import Path
 
 from rocm_jax_install.base import console
 from rocm_jax_install.base.errors import Failure, Interrupted
-from rocm_jax_install.cluster import hosts, node_local, preview
+from rocm_jax_install.cluster import hosts, preview
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.cluster.launchers import launcher_for
 from rocm_jax_install.cluster.launchers.base import Launcher
 from rocm_jax_install.cluster.session import Results, Session, connect
 from rocm_jax_install.logs import findings
 from rocm_jax_install.logs.steps import Step
+from rocm_jax_install.runs import stacks
 from rocm_jax_install.runs.find import open_run
 from rocm_jax_install.runs.records import Attempt
 from rocm_jax_install.runs.verdict import Verdict, judge
 from rocm_jax_install.state.prefix import Generation
-from rocm_jax_install.training import checks, description, endings, preparation, ranks, validation
+from rocm_jax_install.training import checks, description, endings, preparation, ranks, screening, validation
+from rocm_jax_install.training.hangs import HangWatch
 from rocm_jax_install.training.mllog import ResultLog
 from rocm_jax_install.training.preparation import Preparation
 from rocm_jax_install.training.recipe import Training
@@ -78,7 +80,7 @@ def attempt(run: Preparation, launcher: Launcher, on_line: OnLine | None = None,
     """Start the ranks once, on nodes that are allocated. Raises `Interrupted` if a signal told us to stop."""
     started = time.time()
     with connect(launcher.nodes, launcher.env, run.generation) as connected:
-        session = node_local.use_copies(connected, run.generation, run.environ)
+        session = run.node_copies.use(connected, run.environ)
         _plan_for_the_real_nodes(run, session, launcher)
         recorder = Recorder(run, session.nodes)
         record = recorder.begin(started, restart)
@@ -86,10 +88,14 @@ def attempt(run: Preparation, launcher: Launcher, on_line: OnLine | None = None,
         console.say(f"Training {run.recipe.name} on {where}, {description.route(run.recipe)}.")
         console.say("\n".join([*description.summary(run), f"Logs: {run.folder.path}"]))
 
+        if unfit := screening.obstacle(run, session, launcher, restart):
+            record = recorder.end(None, **asdict(unfit))
+            return Outcome(record, judge(open_run(run.folder.path)), None, None, unfit.ending == "failed")
+
         mllog = ResultLog(run.training.mllog, run, record) if run.training.mllog else None
-        with contextlib.closing(
-            Watch(run.recipe, run.folder.logs(record), recorder, on_line, mllog)
-        ) as watch:
+        hangs = HangWatch(session, run.training.hang_timeout)
+        watch = Watch(run.recipe, run.folder.logs(record), recorder, on_line, mllog, hangs)
+        with contextlib.closing(watch):
             stopper = Stopper(session, launcher, watch, run.recipe)
             results = _run_ranks(run, session, watch, stopper)
 
@@ -98,6 +104,7 @@ def attempt(run: Preparation, launcher: Launcher, on_line: OnLine | None = None,
         record = recorder.end(
             watch.last.step if watch.last else None,
             diverged_at=watch.diverged_at,
+            stacks=hangs.groups,
             **watch.progress.evaluation_losses(),
             bad_checkpoint=record.resumed_from if watch.found_bad_checkpoint else None,
         )
@@ -135,13 +142,7 @@ def _run_ranks(run: Preparation, session: Session, watch: Watch, stopper: Stoppe
     }
     with stopper.taking_signals():
         try:
-            return session.run(
-                jobs,
-                watch.take,
-                hang_timeout=run.training.hang_timeout,
-                is_progress=watch.is_progress,
-                should_end=stopper.should_end,
-            )
+            return session.run(jobs, watch.take, should_end=stopper.should_end)
         except Interrupted as stop:
             stopper.signal = stop.signal_number
             return Results({}, None)
@@ -159,6 +160,7 @@ def failure_of(outcome: Outcome, folder: Path) -> Failure:
         return Failure(summary)
     log = folder / outcome.attempt.logs[outcome.attempt.failed_rank or 0]
     details = [line for finding in verdict.findings[:_FINDINGS_SHOWN] for line in findings.describe(finding)]
+    details += stacks.describe(outcome.attempt.stacks, outcome.attempt.nodes)
     if not details and verdict.ending not in ("node-lost", "nan", "save-failed"):
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - (1 << 14)))

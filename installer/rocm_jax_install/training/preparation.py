@@ -73,9 +73,16 @@ class Preparation:
         return self.training.earlier if self.training.resumes else None
 
     @functools.cached_property
+    def node_copies(self) -> node_local.Copies:
+        return node_local.Copies(self.request, self.generation)
+
+    @property
     def _asked(self) -> Generation:
-        """The generation whose MaxText is asked: its imports are most of what a job reads."""
-        return (self.request.node_local and node_local.copy_here(self.generation)) or self.generation
+        """The generation whose MaxText is asked: its imports are most of what a job reads.
+
+        A check is made again before the ranks start, and by then it is known which copy is up to date.
+        """
+        return self.node_copies.here(may_be_outdated=not (self.is_preview or self.training.source))
 
     def survey(self) -> Survey:
         """Of the checkpoints, as they are now."""
@@ -93,6 +100,15 @@ class Preparation:
 
     def check(self, node: Node) -> Mapping[str, Any]:
         """Refuse, or add to the warnings. Returns MaxText's options, as far as they are known."""
+        asked = self._asked
+        try:
+            return self._check(node, asked)
+        except BadInput:
+            if (current := self.node_copies.here()) == asked:
+                raise
+        return self._check(node, current)
+
+    def _check(self, node: Node, asked: Generation) -> Mapping[str, Any]:
         recipe, is_local = self.recipe, self.request.is_local
         if is_local:
             checks.refuse_broken_rocm(self.generation.record())
@@ -102,7 +118,7 @@ class Preparation:
         resolved = None
         # The cpu release can show a job that is meant for GPUs, but cannot tell whether it fits them.
         if self.training.validate and (recipe.on_gpus or recipe.options.get("hardware") == "cpu"):
-            resolved = validation.resolve(self._asked, recipe, self.settings[0], self.environ)
+            resolved = validation.resolve(asked, recipe, self.settings[0], self.environ)
         values = resolved.values if resolved else recipe.options
         if self.tokenizer:
             checks.refuse_small_vocabulary(values, self.tokenizer)
@@ -111,11 +127,11 @@ class Preparation:
             warnings += checks.capacity_warnings(
                 resolved, recipe, node, is_local, tuning.lora_parameters(self.training)
             )
-        self.fit = fitting.check(self, self._asked, node, resolved)
+        self.fit = fitting.check(self, asked, node, resolved)
         if self.fit.batch != self.training.fitted_batch:
             self.training = replace(self.training, fitted_batch=self.fit.batch)
             self.plan(*self._planned_for)
-            return self.check(node)
+            return self._check(node, asked)
         warnings += self.fit.warnings
         self.warnings += [each for each in warnings if each not in self.warnings]
         return values

@@ -23,7 +23,7 @@ TRAINER = "maxtext.trainers.pre_train.train"
 EVENT_MARK = "@rocm-jax-event "
 _SCRIPTS = (
     *("start.py", "patches.py", "monitoring.py", "feed.py", "batches.py", "through_primus.py"),
-    *("published.py", "lora.py", "families.py", "tensors.py"),
+    *("published.py", "lora.py", "families.py", "tensors.py", "stacks.py"),
 )
 
 

@@ -52,7 +52,9 @@ class Training:
     tiny: bool = False
     direct: bool = False
     variables: Mapping[str, str] = field(default_factory=dict)
-    hang_timeout: float | None = 1800
+    # None follows the run's rhythm, and 0 waits for ever.
+    hang_timeout: float | None = None
+    screens: bool = True
     # Files, folders, globs or the name of a data set on the Hugging Face Hub.
     data: Sequence[str] = ()
     eval_data: Sequence[str] = ()

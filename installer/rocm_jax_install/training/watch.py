@@ -16,6 +16,7 @@ from rocm_jax_install.base.errors import Interrupted
 from rocm_jax_install.cluster.launchers.base import Launcher
 from rocm_jax_install.cluster.session import Node, Session
 from rocm_jax_install.logs.steps import Step, parse_evaluation, parse_step
+from rocm_jax_install.training.hangs import HangWatch
 from rocm_jax_install.training.mllog import ResultLog
 from rocm_jax_install.training.progress import Progress
 from rocm_jax_install.training.ranks import EVENT_MARK
@@ -26,8 +27,6 @@ _CPU_BACKEND = re.compile(r"Jax Backend: cpu\b")
 _RESTORING = re.compile(r"restoring from this run's directory step (\d+)")
 # From 0.2.5, MaxText crashes where a save fails.
 _STOPPED = re.compile(r"(?:Training stopped: |RuntimeError: (?=Checkpointing failed))(.*)")
-# XLA repeats this for as long as a collective is stuck.
-_STUCK = "may be stuck"
 _LONGEST_SAVE_SECONDS = 600
 # MaxText's ranks agree within a few seconds on the step at which they save.
 _AGREEMENT_SECONDS, _AGREEMENT_STEPS = 60, 10
@@ -46,7 +45,9 @@ class Watch:
         recorder: Recorder,
         on_line: OnLine | None,
         mllog: ResultLog | None,
+        hangs: HangWatch,
     ) -> None:
+        self.hangs = hangs
         self._recorder, self._on_line, self._mllog = recorder, on_line, mllog
         self._target_loss = recipe.target_loss
         self._logs = [log.open("w", encoding="utf-8", buffering=1) for log in logs]
@@ -71,11 +72,11 @@ class Watch:
         for log in self._logs:
             log.close()
 
-    def is_progress(self, line: str) -> bool:
-        """Once steps have begun, only steps count."""
-        return bool(parse_step(line) or parse_evaluation(line)) if self.last else _STUCK not in line
-
-    def take(self, node: Node, _stream: str, line: str) -> str | None:
+    def take(self, node: Node, stream: str, line: str) -> str | None:
+        if stream == "stack":
+            self.hangs.note_stack(node, line)
+            return None
+        self.hangs.note_line(line)
         text, mark, event = line.partition(EVENT_MARK)
         objection = self._take_line(node, text) if text or not mark else None
         if mark:
@@ -91,6 +92,8 @@ class Watch:
             self._variables[node.rank].update([value])
         elif kind == "variables-end":
             self._recorder.variables(node, self._variables.pop(node.rank, {}))
+        elif kind == "progress":
+            self.hangs.note_progress()
         elif kind == "evaluation-before":
             self.progress.evaluation_before(value)
         elif kind == "first-batch" and self._mllog:
@@ -209,4 +212,4 @@ class Stopper:
                 return "was stopped, as it did not save when asked"
         if watch.stopped_at and not self._asked and now - watch.stopped_at > _EXIT_SECONDS:
             return "did not exit after training had stopped"
-        return None
+        return watch.hangs.should_end()

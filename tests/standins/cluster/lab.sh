@@ -22,7 +22,7 @@ ip link set switch up
 mungekey --create --keyfile /run/munge/key
 munged --force --key-file /run/munge/key --log-file munge.log --seed-file /run/munge/seed
 # Unused, but slurmd would otherwise look for the host's cgroups and systemd.
-echo CgroupPlugin=cgroup/v1 >cgroup.conf
+if [[ $(slurmd -V) == *" 22."* ]]; then echo CgroupPlugin=cgroup/v1; else echo CgroupPlugin=disabled; fi >cgroup.conf
 slurmctld -f "$lab/slurm.conf"
 
 for number in 1 2 3 4; do
@@ -44,7 +44,7 @@ for number in 1 2 3 4; do
         else
             slurmd -f "$1/slurm.conf" -N "$0"
         fi
-        /usr/sbin/sshd -f "$1/sshd_config"' "$node" "$lab" "$@"
+        [ ! -e /usr/sbin/sshd ] || /usr/sbin/sshd -f "$1/sshd_config"' "$node" "$lab" "$@"
 done
 
 until [ "$(SLURM_CONF=$lab/slurm.conf sinfo --noheader --partition all --format '%D %t')" = "3 idle" ]; do sleep 0.1; done

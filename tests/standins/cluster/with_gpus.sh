@@ -9,5 +9,9 @@ mount --rbind /dev "$folder/dev"
 mount -t tmpfs tmpfs /dev
 ln -s "$folder"/dev/{null,zero,urandom,random,shm,fd,stdin,stdout,stderr} /dev/
 touch /dev/kfd
+if [[ -d $folder/class/infiniband ]]; then
+    mkdir /dev/infiniband
+    touch /dev/infiniband/uverbs0
+fi
 mount --bind "$folder/class" /sys/class
 exec "$@"

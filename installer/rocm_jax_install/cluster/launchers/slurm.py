@@ -28,6 +28,16 @@ _KEEP_ALLOCATION = "import json, os, sys; print(json.dumps(dict(os.environ)), fl
 # srun would apply the job's way of asking to our step: one task with --gpus-per-task=1 gets one GPU of eight.
 _JOB_REQUEST = re.compile(r"SLURM_(GPUS(_PER_\w+)?|GRES|GPU_BIND|TRES_(BIND|PER_TASK)|NTASKS_PER_GPU)")
 _PROBE_SECONDS = 6
+# From 23.11, srun ignores --whole if it inherits a number of CPUs for each task.
+_CPUS_PER_TASK = ("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK")
+
+
+def _without_cpus_per_task(env: Mapping[str, str]) -> dict[str, str]:
+    kept = {name: text for name, text in env.items() if name not in _CPUS_PER_TASK}
+    resources = kept.pop("SLURM_TRES_PER_TASK", "").split(",")
+    if others := [each for each in resources if each and not re.match("cpu[:=]", each)]:
+        kept["SLURM_TRES_PER_TASK"] = ",".join(others)
+    return kept
 
 
 def _without_job_request(env: Mapping[str, str]) -> dict[str, str]:
@@ -80,7 +90,9 @@ class Slurm(Launcher):
         self.require("srun", _NO_SLURM)
         command = self._step_command()
         env = _without_job_request(self.env) if asks_for_gpus(command) else self.env
-        return [Link([*command, *agent("SLURM_PROCID")], range(self.nodes.count), env)]
+        return [
+            Link([*command, *agent("SLURM_PROCID")], range(self.nodes.count), _without_cpus_per_task(env))
+        ]
 
     def names(self, seen: Mapping[str, str]) -> list[str]:
         variable = "SLURM_JOB_NODELIST" if seen is self.env else "SLURM_STEP_NODELIST"

@@ -115,6 +115,7 @@ def main() -> None:
     gc.set_threshold(GC_THRESHOLD_WHILE_IMPORTING)
     sys.path[0] = os.getcwd()
     sys.meta_path.insert(0, ImportWatcher())
+    sibling("stacks").offer(HERE)
     if JOB["saves_on_sigterm"]:
         keep_sigterm_for_jax()
     if JOB["joins_cpus"]:
