@@ -45,10 +45,12 @@ def first_step(command, env, folder):
 
 
 @contextlib.contextmanager
-def slow_mount(prefix):
-    """Lay a FUSE file system over the prefix, whose server waits 1 ms before it answers each request."""
-    delay = ["strace", "--output=/dev/null", "--trace=writev", "--inject=writev:delay_enter=1000"]
-    server = subprocess.Popen([*delay, "bindfs", "-f", "-o", "nonempty", prefix, prefix])
+def slow_mount(prefix, folder):
+    """Lay a FUSE file system over the prefix, which passes for NFS and takes 1 ms for each request."""
+    source, delay = Path(__file__).with_name("slow_replies.c"), f"{folder}/delay.so"
+    subprocess.run(["gcc", "-shared", "-fPIC", source, "-o", delay], check=True)
+    command = ["bindfs", "-f", "--multithreaded", "-o", "nonempty,subtype=nfs", prefix, prefix]
+    server = subprocess.Popen(command, env=os.environ | {"LD_PRELOAD": delay})
     try:
         wait_for(lambda: os.path.ismount(prefix), "the mount")
         started = time.monotonic()
@@ -85,9 +87,10 @@ def main(prefix, what, older=None):
             show_times(commands, env, folder)
         else:
             show_times({"on the local disk": commands["ours"]}, env, folder)
-            with slow_mount(prefix):
-                show_times({"slow, --node-local": commands["ours, --node-local"]}, env, folder)
-                print(f"slow, once: {first_step(commands['ours'], env, folder):.1f} s")
+            with slow_mount(prefix, folder):
+                show_times({"slow": commands["ours"]}, env, folder)
+                seconds = first_step(train(ours, prefix, "--no-node-local"), env, folder)
+                print(f"slow, --no-node-local, once: {seconds:.1f} s")
 
 
 main(*sys.argv[1:])
