@@ -1,4 +1,4 @@
-"""Tunes SmolLM2-135M-Instruct, and has transformers judge it. Times its import and export, and a larger model's.
+"""Tunes SmolLM2-135M-Instruct, has transformers judge it, and times imports and exports.
 
 Usage: benchmarks/run fine_tuning PREFIX [style] [convert] [mllog]
 

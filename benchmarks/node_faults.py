@@ -1,8 +1,8 @@
-"""Gives real MaxText on Slurm 20 faults, each at a random moment on a random node, and runs it 10 times healthy.
+"""Gives real MaxText on Slurm 20 faults, each at a random moment on a random node, and 10 healthy runs.
 
 Usage: benchmarks/run node_faults PREFIX [SEED]
 
-PREFIX holds the cpu release. It needs root, 16 GB, and the programs of the tests' cluster. No timeout is given.
+PREFIX holds the cpu release. It needs root, 16 GB, and the programs of the tests' cluster.
 """
 
 import random
