@@ -114,6 +114,9 @@ def test_on_a_network_file_system_it_is_the_default_unless_the_node_has_no_disk(
     is_copy, said = train(scratch=memory)
     assert not is_copy and f"{memory} is tmpfs" in said
     assert train()[0]
+    write = ("--nodes=1", "--", "sh", "-c", 'echo kept > "$VIRTUAL_ENV/result"')
+    cli.run("run", "--prefix", site.prefix, *write, env=site.env, wrapper=[*wrapper, *with_gpus(site.folder)])
+    assert (site.prefix / "venv/result").read_text() == "kept\n"
 
 
 def test_options_are_checked_in_this_machines_copy_only_while_it_is_up_to_date(site, run, monkeypatch):

@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -56,7 +57,9 @@ def everywhere(
 
     platform = generation.record().platform
     with connect(request, environ, generation) as connected:
-        session, jobs = node_local.Copies(request, generation).use(connected, environ), {}
+        # Only on request: any command may write into the environment, and a copy would lose that.
+        copies = node_local.Copies(replace(request, node_local=bool(request.node_local)), generation)
+        session, jobs = copies.use(connected, environ), {}
         for node, settings in zip(
             session.nodes, variables.for_nodes(request, session.nodes, environ, platform), strict=True
         ):

@@ -60,7 +60,7 @@ node_local_option = click.option(
     "--node-local/--no-node-local",
     default=None,
     help="Start from a copy of the environment on each node's own disk. "
-    "[default: if the prefix is on NFS, Lustre or GPFS]",
+    "[default for a training, if the prefix is on NFS, Lustre or GPFS]",
 )
 sbatch_option = click.option("--sbatch", is_flag=True, help="Print a Slurm batch script for this command.")
 
