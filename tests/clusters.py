@@ -111,7 +111,7 @@ class Lab(contextlib.ExitStack):
                 *hidden,
             ],
             stdin=subprocess.PIPE,
-            env={"PATH": "/usr/bin:/bin"},
+            env={"PATH": "/usr/bin:/bin:/usr/sbin:/sbin"},
         )
         self.callback(holder.wait)
         self.callback(holder.kill)

@@ -6,7 +6,7 @@ import pytest
 
 import cli
 from clusters import Lab
-from real_rocm.machine import Machine
+from real_rocm.machine import Machine, make_installer, root
 from sites import Site
 from standins import Server
 
@@ -32,10 +32,10 @@ def start_lab(folder, stack, gres, machine=None):
 def lab(request, tmp_path_factory, stack):
     machine = None
     if request.param == "a current Slurm":
-        installer = request.getfixturevalue("rocm_install") / "installer"
-        machine = Machine(
-            tmp_path_factory.mktemp("machine"), tmp_path_factory.getbasetemp().parent, installer
-        )
+        root()
+        folder = tmp_path_factory.mktemp("machine")
+        make_installer(folder / "installer")
+        machine = Machine(folder, folder.parent, folder / "installer")
     with start_lab(tmp_path_factory.mktemp("lab"), stack, "gpu:mi300x", machine) as lab:
         yield lab
 

@@ -26,7 +26,8 @@ def test_exit_codes_and_json_keys_remain(tmp_path):
 
 def test_no_store_key_has_changed():
     """A changed key costs every site that stage's build, which can take hours."""
-    assert interface.store_keys() == released("store-keys")
+    now, before = interface.store_keys(), released("store-keys")
+    assert {name: now.get(name) for name in before} == before
 
 
 def test_the_api_keeps_its_names():

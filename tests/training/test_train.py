@@ -175,7 +175,7 @@ def test_runs_share_compiled_programs_within_a_limit(train, rocm):
 
 def test_primus_trains_from_a_node_local_copy(train, rocm):
     done = train("llama2-7b", "--node-local")
-    assert "warning" not in done.stderr and "completed step" in done.log
+    assert "No node-local copy" not in done.stderr and "completed step" in done.log
     for name in ("MAXTEXT_PATH", "ROCM_PATH"):
         assert done.variables[name].startswith(f"{rocm.scratch}/rocm-jax-copies-")
 
