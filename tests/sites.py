@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -44,6 +45,7 @@ def standin_pins(world, release):
         part: {"archive": {"sha256": world.digest(getattr(shipped, part).archive.url)}}
         for part in ("ucx", "openmpi")
     }
+    pins["rccl_ofi"] = {"source": {"ref": world.commit("aws/aws-ofi-nccl", release)}}
     if shipped.tensorflow.llvm_sha256:
         pins["tensorflow"] = {"llvm_sha256": world.digest(world.llvm_archive)}
     if tarball := shipped.rocm.tarball:
@@ -133,8 +135,8 @@ class Site(contextlib.ExitStack):
         # Through a private /etc/ld.so.preload it reaches uv too, whose environment is scrubbed.
         etc.mkdir()
         (etc / "ld.so.preload").write_text(f"{library}\n")
-        mount = 'mount -t overlay -o "lowerdir=$0:/etc" overlay /etc && exec "$@"'
-        self.wrapper = ["unshare", "--mount", "sh", "-c", mount, etc]
+        mount = '/bin/mount -t overlay -o "lowerdir=$0:/etc" overlay /etc && exec "$@"'
+        self.wrapper = [shutil.which("unshare"), "--mount", "sh", "-c", mount, etc]
 
     def beside(self, prefix):
         """Another prefix of the same user."""

@@ -159,7 +159,7 @@ def test_the_plan_counts_files_against_the_free_inodes(site):
     site.prefix.mkdir()
     mount = 'mount -t tmpfs -o nr_inodes=50000,size=100g tmpfs "$0" && exec "$@"'
     site.wrapper = ["unshare", "--mount", "sh", "-c", mount, site.prefix]
-    planned = site.install("venv", "--dry-run", release="cpu", expect=None)
+    planned = site.install("venv", "--dry-run", release=site.cpu_manifest(), expect=None)
     assert "~66,000 in the prefix; room for 49,999 more" in planned.stdout
     assert "more files; this may make 66,000" in site.install("venv", release=site.cpu_manifest()).stderr
 

@@ -368,5 +368,5 @@ def test_completion_offers_stages_and_releases(tmp_path):
         ).split()
 
     assert complete("tf_") == ["tf_cpu_fix", "tf_source"]
-    assert complete("venv", "rc") == ["rccl"]
+    assert complete("venv", "rc") == ["rccl", "rccl_ofi"]
     assert complete("all", "--release", "v26.1") == ["v26.10"]

@@ -89,6 +89,7 @@ class GitHub:
             self.tensorflow,
             self.transformer_engine,
             self.rccl,
+            self.rccl_ofi,
             self.turbo,
         ):
             write()
@@ -176,6 +177,10 @@ class GitHub:
         )
         others = {f"projects/{name}/README.md": name for name in ("clr", "hip", "rocminfo")}
         self.single("ROCm/rocm-systems", "develop", under("projects/rccl", rccl) | others)
+
+    def rccl_ofi(self):
+        """Only for `releases --check`. The real one is built against real ROCm."""
+        self.single("aws/aws-ofi-nccl", "master", {"configure.ac": ""})
 
     def turbo(self):
         kernels = self.single("ROCm/composable_kernel", "develop", {"CMakeLists.txt": "project(ck)\n"})
