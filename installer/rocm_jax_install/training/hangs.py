@@ -32,6 +32,7 @@ class HangWatch:
         self._gaps: collections.deque[float] = collections.deque(maxlen=_GAPS_KEPT)
         self._stacks: dict[int, Stack] = {}
         self._last_look_ends: float | None = None
+        self._silence_at_look = 0.0
         # Once it has ended the job.
         self.groups: list[StackGroup] = []
         self.reason: str | None = None
@@ -60,11 +61,12 @@ class HangWatch:
             return SECONDS_WITHOUT_A_RHYTHM
         return max(LEAST_SECONDS, STEPS_OF_PATIENCE * statistics.median_high(self._gaps))
 
+    def _saw_stopped_rank(self) -> bool:
+        return any(each.state == "stopped" for each in self._stacks.values())
+
     def _is_overdue(self, now: float) -> bool:
         silence = now - self._progress
-        has_stopped_rank = self._looked > self._progress and any(
-            each.state == "stopped" for each in self._stacks.values()
-        )
+        has_stopped_rank = self._looked > self._progress and self._saw_stopped_rank()
         if self._timeout:
             return silence > self._timeout or (has_stopped_rank and len(self._session.nodes) > 1)
         idle, patience = now - max(self._progress, self._seen_at_work), self._patience()
@@ -73,7 +75,7 @@ class HangWatch:
     def _look(self, now: float, *, is_last: bool) -> None:
         if is_last:
             self._last_look_ends = now + _ANSWER_SECONDS
-        self._looked, self._stacks = now, {}
+        self._looked, self._stacks, self._silence_at_look = now, {}, now - self._progress
         self._session.ask_for_stacks(force=is_last)
 
     def should_end(self) -> str | None:
@@ -83,9 +85,9 @@ class HangWatch:
         if self._last_look_ends:
             if now > self._last_look_ends or len(self._stacks) == len(self._session.nodes):
                 self._last_look_ends = None
-                # The last look may be the one that finds a rank at work.
-                if self._is_overdue(now):
-                    self._conclude(now)
+                # The last look may find a rank at work. It also wakes a stopped one, which may log a step.
+                if self._saw_stopped_rank() or self._is_overdue(now):
+                    self._conclude()
         elif self._is_overdue(now) and now - self._looked > 1:
             self._look(now, is_last=True)
         elif now - max(self._progress, self._looked) > LOOK_SECONDS:
@@ -96,11 +98,11 @@ class HangWatch:
     def suspect(self) -> int | None:
         return next(iter(stacks.suspects(self.groups)), None)
 
-    def _conclude(self, now: float) -> None:
+    def _conclude(self) -> None:
         nodes = {node.rank: node for node in self._session.nodes}
         self.groups = stacks.grouped({rank: self._stacks.get(rank, Stack()) for rank in nodes})
-        silence = f"no progress for {now - self._progress:.0f} s"
-        if self._timeout and now - self._progress > self._timeout:
+        silence = f"no progress for {self._silence_at_look:.0f} s"
+        if self._timeout and self._silence_at_look > self._timeout:
             silence = f"no progress for {self._timeout:g} s (--hang-timeout)"
         if self.suspect is None:
             self.reason = f"The job hung: {silence}, and no node stands out"
