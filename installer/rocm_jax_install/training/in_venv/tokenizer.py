@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import json
 import os
 import shutil
 import tempfile
@@ -98,6 +99,7 @@ def for_transformers(loaded: Tokenizer) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             shutil.copyfile(loaded.source, Path(folder, "tokenizer.model"))
             model = transformers.LlamaTokenizerFast.from_pretrained(folder, legacy=False)
+        _merge_by_score(model.backend_tokenizer, loaded.source)
     else:
         converters = importlib.import_module("transformers.convert_slow_tokenizer")
         backend = converters.TikTokenConverter(loaded.source, pattern=_LLAMA_3_PATTERN).tokenizer()
@@ -111,6 +113,21 @@ def for_transformers(loaded: Tokenizer) -> Any:
     if ends != (loaded.start, loaded.end) or not agree(loaded.encode, encode):
         raise BadInput(f"transformers would give other ids than the tokenizer {loaded.source}")
     return model
+
+
+def _merge_by_score(backend: Any, path: str) -> None:
+    """transformers 5 ranks merges by their ids, and so joins spaces first that SentencePiece joins last."""
+    pieces = importlib.import_module("sentencepiece").SentencePieceProcessor(path)
+    table = json.loads(backend.to_str())["model"]
+    if table["type"] != "BPE":
+        return
+
+    def rank(pair: tuple[str, str]) -> tuple[float, int, int]:
+        return -pieces.get_score(pieces.piece_to_id("".join(pair))), -len(pair[0]), -len(pair[1])
+
+    backend.model = importlib.import_module("tokenizers.models").BPE(
+        table["vocab"], sorted(map(tuple, table["merges"]), key=rank), fuse_unk=True, byte_fallback=True
+    )
 
 
 def _with_llama_3_parts(backend: Any) -> Any:
