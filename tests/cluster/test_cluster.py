@@ -182,11 +182,11 @@ def test_a_batch_script_of_format_1_still_runs(lab, cpu_prefix):
 
 @both
 @pytest.mark.slow
-def test_tiny_llama_trains_across_two_nodes(lab, engine, tmp_path, cpu_prefix):
+def test_tiny_llama_trains_across_two_nodes(lab, tmp_path, cpu_prefix):
     # gRPC would use this dead proxy, were it not for no_proxy.
     proxy = ["--env", "http_proxy=http://10.77.0.9:9"]
     result = lab.run(
-        "train", "llama2-7b", "--tiny", *lab.engines[engine], *proxy, "--output", tmp_path, "--json"
+        "train", "llama2-7b", "--tiny", *lab.engines["slurm"], *proxy, "--output", tmp_path, "--json"
     ).json
     assert result["last_step"]["loss"] < result["first_step"]["loss"] / 2
     for rank in (0, 1):

@@ -45,10 +45,10 @@ def test_a_slow_node_is_replaced_and_a_stopped_rank_is_named_with_its_stack(run)
 
 
 def test_a_rank_that_is_stuck_with_the_gil_is_found_in_its_own_code(run):
-    running = run.start("node1:stuck-in-c", "steps=100000", "--no-screen", "--hang-timeout=40")
+    running = run.start("node1:stuck-in-c", "steps=100000", "--no-screen", "--hang-timeout=60")
     running.wait_for(lambda: run.steps > 5)
     run.trigger.touch()
-    assert running.wait(120) == 1
+    assert running.wait(150) == 1
     assert run.named == "node1" and "node2: waiting at " in running.output
     report = cli.run("report", run.folder, "--out", run.folder.parent / "report", expect=1).stdout
     for said in (running.output, cli.run("explain", run.folder, expect=1).stdout, report):

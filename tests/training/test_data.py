@@ -449,9 +449,10 @@ def test_real_text_goes_on_after_ctrl_c_as_if_nothing_had_happened(cpu_prefix, t
     saved = int(re.search(r"The last good checkpoint is of step (\d+)", running.output)[1])
     assert saved > 2
 
-    done = cli.run("train", "--output", tmp_path / "stopped", f"steps={saved + 5}", cwd="/", env=HUB)
+    rest = [f"steps={saved + 5}", "--no-validate"]
+    done = cli.run("train", "--output", tmp_path / "stopped", *rest, cwd="/", env=HUB)
     assert f"Resuming from the checkpoint of step {saved}." in done.stderr
-    cli.run(*words, "whole", f"steps={saved + 5}", cwd=tmp_path, env=HUB)
+    cli.run(*words, "whole", *rest, cwd=tmp_path, env=HUB)
     whole = losses(tmp_path / "whole")
     assert 10.5 < whole[0] < 11.6
     # MaxText does not log the step that it saves when it is told to stop.

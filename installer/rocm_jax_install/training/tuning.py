@@ -37,7 +37,8 @@ _ARITHMETIC: Table = {
 }
 _SIZES = ("decoder_block", "base_emb_dim", "base_mlp_dim", "base_num_decoder_layers", "num_experts")
 _SIZES_OF_HEADS = ("base_num_query_heads", "base_num_kv_heads", "head_dim")
-_LORA_RATE = 2e-4
+# The usual rate suits models of this width and more. A narrower one needs more, as from random weights.
+_LORA_RATE, _USUAL_WIDTH, _HIGHEST_LORA_RATE = 2e-4, 4096, 1e-3
 _CPU_LENGTH = 512
 # AMD's batches would go through a small data set in a few steps.
 _ENOUGH_STEPS, _TOO_FEW_STEPS = 100, 20
@@ -188,8 +189,9 @@ def add_learning(options: Options, training: "Training") -> list[str]:
     options.add(Layer.DEFAULT, "--from", values)
     notes = []
     if lora := lora_of(training):
+        narrowness = max(1, _USUAL_WIDTH / training.base.options["base_emb_dim"])
         values = {
-            "learning_rate": _LORA_RATE,
+            "learning_rate": min(_HIGHEST_LORA_RATE, round(_LORA_RATE * narrowness, 5)),
             # Frozen weights are only ever used in this type. The adapters are float32.
             "weight_dtype": options["dtype"],
             "mu_dtype": "float32",
