@@ -52,4 +52,4 @@ def test_a_rank_that_is_stuck_with_the_gil_is_found_in_its_own_code(run):
     assert run.named == "node1" and "node2: waiting at " in running.output
     report = cli.run("report", run.folder, "--out", run.folder.parent / "report", expect=1).stdout
     for said in (running.output, cli.run("explain", run.folder, expect=1).stdout, report):
-        assert "node1: stuck at " in said and " in users_own_code" in said
+        assert "node1: stuck at " in said and " in users_own_code" in said and "told to stop" not in said

@@ -10,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cli
+import judge
 import users
 from clusters import Lab
+from judge import style
 from rocm_jax_install.cluster.variables import OF_THE_STACK
 
 CLONE = os.environ.get("RJI_TEST_PRIMUS")
@@ -88,6 +90,33 @@ def test_your_own_data_is_learned_with_float32_weights(prefix, tmp_path):
     assert re.search(replaced, (run / "launch.txt").read_text())
     assert list(run.glob("output/*/tensorboard/events.out.tfevents.*"))
     assert not [path for path in run.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]
+
+
+@pytest.fixture
+def small_llama(prefix):
+    """Gives llama2-7b the shape of a tiny model, so that AMD's settings apply to that."""
+    preset = next(prefix.glob("venv/lib/*/site-packages/maxtext/configs/models/llama2-7b.yml"))
+    kept = preset.rename(preset.with_suffix(".kept"))
+    shape = {"base_emb_dim": 32, "base_mlp_dim": 40, "base_num_decoder_layers": 3, "vocab_size": 264}
+    shape |= {"base_num_query_heads": 4, "base_num_kv_heads": 2, "head_dim": 24, "decoder_block": "llama2"}
+    preset.write_text(json.dumps(shape))
+    yield
+    kept.rename(preset)
+
+
+def test_lora_with_accumulation_over_ssh_gives_transformers_loss(prefix, small_llama, tiny_models, tmp_path):
+    style.write(tmp_path, 24)
+    words = ["--data", tmp_path / "chat.jsonl", "--eval-data", tmp_path / "held.jsonl", "--lora=4"]
+    words += ["max_target_length=320", "steps=3", "learning_rate=0.01", "gradient_accumulation_steps=2"]
+    words += ["--from", tiny_models / "llama-3.1", "--prefix", prefix, "--output", tmp_path / "run"]
+    with Lab(tmp_path) as lab:
+        done = lab.run("train", *words, *lab.engines["ssh"], "--json")
+    assert done.json["route"] == "primus"
+    before, after = map(float, re.search(r"was (\S+) before training, and is (\S+)\. ", done.stderr).groups())
+    cli.run("export", tmp_path / "run", tmp_path / "model")
+    models = (tiny_models / "llama-3.1", tmp_path / "model")
+    found = judge.ask(*(("loss", each, tmp_path / "held.jsonl") for each in models))
+    assert [each["loss"] for each in found] == pytest.approx([before, after], abs=2e-3) and after < before
 
 
 def test_a_bench_on_two_nodes_takes_one_allocation(prefix, tmp_path):

@@ -76,6 +76,9 @@ def _relevant(findings: list[LogFinding], record: Attempt) -> list[LogFinding]:
     if record.ending in _STOPS:
         # Ranks that are stopped complain of it, and of each other. Only a fault that came before counts.
         return [each for each in findings if each.signature.lasting]
+    if record.stacks:
+        # The signal was ours, for the hang.
+        findings = [each for each in findings if not each.signature.stop]
     return [each for each in findings if each.id not in _BREAKS_OFF]
 
 

@@ -206,5 +206,5 @@ def add_learning(options: Options, training: "Training") -> list[str]:
             f"on {', '.join(lora.targets)}; {format_count(lora_parameters(training) or 0)} parameters learn"
         )
     if training.corpus and options.is_from("steps", Layer.DEFAULT) and options["steps"] < _TOO_FEW_STEPS:
-        notes.append("So few steps teach little. --epochs N, or a lower max_target_length, makes more.")
+        notes.append("So few steps may teach little. --epochs N, or a lower max_target_length, makes more.")
     return notes
