@@ -52,8 +52,11 @@ class RcclOfi(AutotoolsBuild):
     @property
     def spec(self) -> BuildSettings:
         own = self._own
-        arguments = ["--with-rocm={rocm}", f"--with-libfabric={self._libfabric}"]
-        arguments += ["--disable-tests", "--disable-werror", *own.configure]
+        arguments = ["--with-rocm={rocm}", "--disable-tests", "--disable-werror"]
+        # It would pass `-isystem /usr/include`, which breaks the C++ headers.
+        if self._libfabric != Path("/usr"):
+            arguments.append(f"--with-libfabric={self._libfabric}")
+        arguments += own.configure
         return BuildSettings(build="autotools", source=own.source, version=own.version, arguments=arguments)
 
     def fetch(self, context: BuildContext, step: Step) -> None:

@@ -11,7 +11,7 @@ import pytest
 
 import cli
 import users
-from clusters import with_gpus
+from clusters import Lab, with_gpus
 from rocm_jax_install.cluster import node_local
 from rocm_jax_install.cluster.hosts import Nodes
 from rocm_jax_install.state.prefix import Generation
@@ -89,6 +89,7 @@ def test_on_a_network_file_system_it_is_the_default_unless_the_node_has_no_disk(
         pytest.skip("needs bindfs")
     memory = site.folder / "memory"
     memory.mkdir()
+    (site.folder / "lab").mkdir()
     mounts = 'bindfs -o nonempty,subtype=nfs "$0" "$0" && mount -t tmpfs tmpfs "$1" && shift && "$@"'
     wrapper = [
         "unshare",
@@ -114,8 +115,9 @@ def test_on_a_network_file_system_it_is_the_default_unless_the_node_has_no_disk(
     is_copy, said = train(scratch=memory)
     assert not is_copy and f"{memory} is tmpfs" in said
     assert train()[0]
-    write = ("--nodes=1", "--", "sh", "-c", 'echo kept > "$VIRTUAL_ENV/result"')
-    cli.run("run", "--prefix", site.prefix, *write, env=site.env, wrapper=[*wrapper, *with_gpus(site.folder)])
+    with Lab(site.folder / "lab") as lab:
+        write = (*lab.hosts("node1"), "--", "sh", "-c", 'echo kept > "$VIRTUAL_ENV/result"')
+        lab.run("run", "--prefix", site.prefix, *write, before=wrapper)
     assert (site.prefix / "venv/result").read_text() == "kept\n"
 
 

@@ -46,7 +46,7 @@ ENDINGS = {
         "unfinished", "stopped", (*ENDLESS, "enable_checkpointing=false"), signal.SIGINT
     ),
     "time limit": Ending("unfinished", "time-limit", (*ENDLESS, *SAVING, "--nodes=1"), signal.SIGUSR1),
-    "hang": Ending("failed", "hang", (*ENDLESS, "--hang-timeout=35"), signal.SIGSTOP, "rank", "unfinished"),
+    "hang": Ending("failed", "hang", ENDLESS, signal.SIGSTOP, "rank", "unfinished"),
     "killed": Ending("failed", "killed", ENDLESS, signal.SIGKILL, "rank", "unfinished"),
     "NaN": Ending("failed", "nan", ("steps=14", "learning_rate=1e38")),
     "out of data": Ending("failed", "out-of-data", FEW_ROWS),

@@ -38,7 +38,7 @@ class Job:
             if self.is_asked:
                 self.is_asked = False
                 for node, stack in zip(self.nodes, stacks, strict=True):
-                    self.watch.note_stack(node, json.dumps(stack))
+                    self.watch.note_stack(node, json.dumps({"threads": ["MainThread"], **stack}))
             if self.watch.should_end():
                 return second
         return None
@@ -67,6 +67,14 @@ def test_long_work_is_no_hang_nor_is_the_step_after_it(monkeypatch, work, second
     job.train(1, 100)
     job.train(3, 2)
     assert job.silent(4000, work, WAITING) == pytest.approx(3600, abs=5)
+
+
+@pytest.mark.parametrize(("frozen", "ended_after"), [(OWN_CODE, 180), (COMPILING, 3600)])
+def test_a_save_is_no_excuse_while_a_rank_keeps_the_gil(monkeypatch, frozen, ended_after):
+    job = Job(monkeypatch)
+    job.train(6, 2)
+    stacks = WAITING | {"threads": ["async_save"]}, frozen | {"threads": []}
+    assert job.silent(4000, *stacks) == pytest.approx(ended_after, abs=5)
 
 
 def test_before_there_is_a_rhythm_it_waits_half_an_hour(monkeypatch):

@@ -55,7 +55,9 @@ def grouped(stacks: Mapping[int, Stack]) -> list[StackGroup]:
 
 def _is_waiting(group: StackGroup) -> bool:
     frames = group.frames
-    return bool(frames and (_WAITING.match(frames[0]) or any(map(_BARRIER.search, frames))))
+    if not frames or _COMPILING.match(frames[0]):
+        return False
+    return bool(_WAITING.match(frames[0])) or any(map(_BARRIER.search, frames))
 
 
 def _innocence(group: StackGroup) -> tuple[bool, bool, int]:

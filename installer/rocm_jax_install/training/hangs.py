@@ -53,7 +53,11 @@ class HangWatch:
 
     def note_stack(self, node: Node, line: str) -> None:
         self._stacks[node.rank] = Stack(**json.loads(line))
-        if self._stacks[node.rank].is_at_long_work:
+        if len(self._stacks) < len(self._session.nodes):
+            return
+        # A rank whose Python stands still holds up the saves of the others, so then only its own work counts.
+        frozen = [each for each in self._stacks.values() if not each.threads and each.state != "blocked"]
+        if any(each.is_at_long_work for each in frozen or self._stacks.values()):
             self._seen_at_work = time.monotonic()
 
     def _patience(self) -> float:
