@@ -1,6 +1,7 @@
 """`train` compiles MaxText's real step with the real plugin, for GPUs that are not there."""
 
 import json
+import math
 import os
 import re
 
@@ -86,3 +87,44 @@ def test_a_kernel_for_tpus_is_refused_only_where_the_gpus_are_known(train):
     unknown = train(*words)
     assert "Warning: The training step does not compile" in unknown.stdout
     assert "Assumed: MI325X, the largest gfx942 GPU" in unknown.stdout and "compiling" not in unknown.stderr
+
+
+def write_hollow_70b(folder):
+    """Llama 2 70B, whose weights are a hole in their file."""
+    width, inner, layers, vocabulary = 8192, 28672, 80, 32000
+    config = {
+        "model_type": "llama",
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "vocab_size": vocabulary,
+    }
+    config |= {"num_hidden_layers": layers, "num_attention_heads": 64, "num_key_value_heads": 8}
+    layer = {"input_layernorm": [width], "post_attention_layernorm": [width], "mlp.down_proj": [width, inner]}
+    layer |= {f"mlp.{name}_proj": [inner, width] for name in ("gate", "up")}
+    layer |= {f"self_attn.{name}_proj": [width if name in "qo" else width // 8, width] for name in "qkvo"}
+    shapes = {
+        "model.embed_tokens": [vocabulary, width],
+        "lm_head": [vocabulary, width],
+        "model.norm": [width],
+    }
+    shapes |= {f"model.layers.{at}.{name}": shape for at in range(layers) for name, shape in layer.items()}
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[f"{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+
+
+def test_lora_on_a_published_70b_counts_no_optimiser_state_for_the_frozen_weights(train, rocm_machine):
+    model = rocm_machine.home / "llama"
+    write_hollow_70b(model)
+    words = ["--from", model, "--lora=16", "--lora-dropout=0.1", "--lora-targets=q_proj,k_proj,v_proj,o_proj"]
+    words += ["max_target_length=8192", "per_device_batch_size=1", "--gpus-per-node=8", "--dry-run"]
+    shown = train(*words, env={"ROCM_JAX_GPU": "mi300x"}).stdout
+    # The bf16 weights take 16 GiB of each GPU. In float32 with Adam's moments, they would take 96.
+    assert 16 < figures(shown)[0] < 96
