@@ -23,7 +23,6 @@ _LEFT_OUT = (".git", "__pycache__")
 _LINKED = ("site-packages/tensorflow/include", "site-packages/pytype", "site-packages/nvidia")
 # A network file system answers many questions at once in the time of one.
 _AT_ONCE = 48
-_LEVELS = 2
 _MOST_ARGUMENTS = 500
 
 
@@ -53,13 +52,14 @@ def _parts(generation: Generation) -> list[Path]:
 
 
 def _look_into(folders: list[bytes]) -> list[bytes]:
-    """For the next few levels: `f`, path and stamp of each file; depth and path of each folder."""
-    command: list[str | bytes] = ["find", *folders, "-mindepth", "1", "-maxdepth", str(_LEVELS)]
+    """`f`, path and stamp of each file; `d` and path of each folder."""
+    # One level at a time, or a single process would get most of site-packages.
+    command: list[str | bytes] = ["find", *folders, "-mindepth", "1", "-maxdepth", "1"]
     for name in _LEFT_OUT:
         command += ["-name", name, "-prune", "-o"]
     for path in _LINKED:
         command += ["-path", f"*/{path}", "-prune", "-o"]
-    command += ["-type", "d", "-printf", r"%d %p\0", "-o", "-printf", r"f %p %s %T@ %m\0"]
+    command += ["-type", "d", "-printf", r"d %p\0", "-o", "-printf", r"f %p %s %T@ %m\0"]
     # It fails for a file that goes meanwhile or a closed folder, and still lists the rest.
     return subprocess.run(command, capture_output=True, env={"PATH": os.defpath}).stdout.split(b"\0")
 
@@ -68,7 +68,6 @@ def look_at(generation: Generation) -> Look:
     """Only a look at every file shows an edit in place."""
     # `verify` rewrites the record, and changes no code.
     record = b"f %b " % os.fsencode(generation.record_path)
-    last_level = b"%d " % _LEVELS
     stamps, folders = [], list(map(os.fsencode, _parts(generation)))
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         while folders:
@@ -76,7 +75,7 @@ def look_at(generation: Generation) -> Look:
             batches = [folders[start : start + size] for start in range(0, len(folders), size)]
             lines = [line for listing in pool.map(_look_into, batches) for line in listing]
             stamps += [line for line in lines if line.startswith(b"f ") and not line.startswith(record)]
-            folders = [line.removeprefix(last_level) for line in lines if line.startswith(last_level)]
+            folders = [line.removeprefix(b"d ") for line in lines if line.startswith(b"d ")]
     if not stamps:
         raise Failure(f"`find` lists no files in {generation.path}", hint="--node-local needs GNU findutils.")
     key = hashlib.sha256(b"\0".join(sorted(stamps))).hexdigest()[:16]
