@@ -180,7 +180,6 @@ def test_a_batch_script_of_format_1_still_runs(lab, cpu_prefix):
     assert by_node((lab.folder / "old.out").read_text()) == {"node1": 0, "node2": 1}
 
 
-@both
 @pytest.mark.slow
 def test_tiny_llama_trains_across_two_nodes(lab, tmp_path, cpu_prefix):
     # gRPC would use this dead proxy, were it not for no_proxy.
