@@ -61,7 +61,7 @@ def _plugin(node: Node, given: Mapping[str, str]) -> str:
         cause = "NCCL_NET_PLUGIN=none keeps out the libfabric plugin, which RCCL needs here."
         raise _refusal(node, "Slingshot", [cause], "Unset it.")
     found = node.facts.net_plugins
-    if chosen := given.get("NCCL_NET_PLUGIN") or next((path for path in found if not found[path]), None):
+    if chosen := slingshot.chosen(found, given):
         return chosen
     causes = [f"{path} {misfit}." for path, misfit in found.items()]
     cause = "RCCL needs the libfabric plugin, librccl-net.so, and none that fits is on LD_LIBRARY_PATH."

@@ -161,7 +161,7 @@ def _check_verbs(machine: Machine) -> Iterator[Finding]:
 def check_slingshot(machine: Machine, generation: Path | None) -> Iterator[Finding]:
     """`machine` has the user's own variables: `run` and `train` override env.sh's default for the plugin."""
     env, found = machine.env, slingshot.plugins(machine.env, generation, machine.root)
-    plugin = env.get("NCCL_NET_PLUGIN") or next((path for path in found if not found[path]), None)
+    plugin = slingshot.chosen(found, env)
     if plugin == "none" or env.get("NCCL_NET", "").lower() == "socket":
         yield Finding(
             "warning",

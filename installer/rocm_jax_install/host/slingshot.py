@@ -56,3 +56,8 @@ def plugins(env: Mapping[str, str], generation: Path | None, root: Path = Path("
         if b"libfabric.so" in content:
             found[str(path)] = _misfit(content, generation)
     return found
+
+
+def chosen(found: Mapping[str, str | None], env: Mapping[str, str]) -> str | None:
+    """The plugin that a job gets: the user's own, else the first of `plugins` that fits."""
+    return env.get("NCCL_NET_PLUGIN") or next((path for path in found if not found[path]), None)
